@@ -1,0 +1,1 @@
+"""What lives on disk: real datasets and saved synthetic tables."""

@@ -1,0 +1,111 @@
+"""Attention over the leading keys of each sequence. This is the only place that picks a kernel."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tabloop_jax.model.layers import precision
+from tabloop_jax.tables import leading
+
+Queries = Float[Array, "B Q H E"]
+Keys = Float[Array, "B K H E"]
+Counts = Int[Array, " B"] | None
+
+# The most attention scores that the chunked kernel holds at once.
+CPU_SCORES = 2**22
+ACCELERATOR_SCORES = 2**27
+_TPU_TILE = 128
+_CUDA_GRID = 65_535
+
+
+def attend(q: Queries, k: Keys, v: Keys, n_keys: Counts = None, kernel: str = "auto") -> Queries:
+    """softmax(q k' / sqrt(E)) v over each sequence's first `n_keys` keys, or over all of them.
+
+    A fused kernel is used where it supports the shapes and dtype, and the chunked one elsewhere.
+    """
+    kernel = platform_kernel() if kernel == "auto" else kernel
+    if kernel == "cudnn" and _suits_cudnn(q):
+        return cudnn_attention(q, k, v, n_keys)
+    if kernel == "pallas" and q.shape[1] % _TPU_TILE == k.shape[1] % _TPU_TILE == 0:
+        return pallas_attention(q, k, v, n_keys)
+    on_cpu = jax.default_backend() == "cpu"
+    return chunked_attention(q, k, v, n_keys, CPU_SCORES if on_cpu else ACCELERATOR_SCORES)
+
+
+def platform_kernel() -> str:
+    device = jax.local_devices()[0]
+    if device.platform == "tpu":
+        return "pallas"
+    # cuDNN's fused attention needs an NVIDIA GPU from Ampere on.
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return "cudnn" if is_nvidia and float(device.compute_capability) >= 8 else "chunked"
+
+
+def _suits_cudnn(q: Queries) -> bool:
+    batch, _, _, head = q.shape
+    return q.dtype == jnp.bfloat16 and head % 8 == 0 and head <= 128 and batch <= _CUDA_GRID
+
+
+def cudnn_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
+    if n_keys is not None:
+        # The kernel skips the padded keys. This also zeroes their gradients, whatever it leaves.
+        live = leading(n_keys, k.shape[1])[..., None, None]
+        k, v = jnp.where(live, k, 0), jnp.where(live, v, 0)
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=n_keys, implementation="cudnn")
+
+
+def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
+    """The TPU flash kernel. Queries and live keys form segment 0, and padded keys segment 1."""
+    from jax.experimental.pallas.ops.tpu import flash_attention as tpu
+
+    segments = None
+    if n_keys is not None:
+        padded = ~leading(n_keys, k.shape[1])
+        segments = tpu.SegmentIds(jnp.zeros(q.shape[:2], jnp.int32), padded.astype(jnp.int32))
+    rows, keys = (math.gcd(x.shape[1], 512) for x in (q, k))
+    blocks = tpu.BlockSizes(
+        block_b=1,
+        **dict.fromkeys(("block_q", "block_q_major_dkv", "block_q_dkv", "block_q_dq"), rows),
+        **dict.fromkeys(("block_k", "block_k_dkv", "block_k_dq"), keys),
+        **dict.fromkeys(("block_k_major", "block_k_major_dkv", "block_k_major_dq"), keys),
+    )
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scale = q.shape[-1] ** -0.5
+    out = tpu.flash_attention(q, k, v, segment_ids=segments, sm_scale=scale, block_sizes=blocks)
+    return out.swapaxes(1, 2)
+
+
+def plain_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
+    """Builds the whole score matrix, in float32."""
+    einsum = functools.partial(
+        jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32
+    )
+    scores = einsum("bqhe,bkhe->bhqk", q, k) * q.shape[-1] ** -0.5
+    if n_keys is not None:
+        scores = jnp.where(leading(n_keys, k.shape[1])[:, None, None], scores, -1e30)
+    weights = jax.nn.softmax(scores).astype(v.dtype)
+    return einsum("bhqk,bkhe->bqhe", weights, v).astype(q.dtype)
+
+
+def chunked_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts, budget: int) -> Queries:
+    """Takes a few sequences, or a few queries of one, at a time. Backprop recomputes the scores."""
+    batch, queries, heads, _ = q.shape
+    per_query = heads * k.shape[1]
+    if batch * queries * per_query <= budget:
+        return plain_attention(q, k, v, n_keys)
+
+    def sequence(inputs: tuple) -> Float[Array, "Q H E"]:
+        q, k, v, n_keys = jax.tree.map(lambda x: x[None], inputs)
+        chunks = math.ceil(queries / max(1, budget // per_query))
+        size = math.ceil(queries / chunks)
+        q = jnp.pad(q, ((0, 0), (0, chunks * size - queries), (0, 0), (0, 0)))
+        chunk = jax.checkpoint(lambda part: plain_attention(part, k, v, n_keys), prevent_cse=False)
+        out = jax.lax.map(chunk, q.reshape(chunks, 1, size, *q.shape[2:]))
+        return out.reshape(-1, *q.shape[2:])[:queries]
+
+    fit = max(1, budget // (queries * per_query))
+    together = max(n for n in range(1, fit + 1) if batch % n == 0)
+    return jax.lax.map(sequence, (q, k, v, n_keys), batch_size=together)

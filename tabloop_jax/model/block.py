@@ -1,0 +1,96 @@
+"""The attention block that all three stages use, with its two optional ways to modify queries."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from tabloop_jax.model.attention import Counts, Queries, attend
+from tabloop_jax.model.layers import MLP, Linear, affine, layer_norm, uniform
+
+QASSMAX_HIDDEN = 64
+ROPE_BASE = 100_000.0
+
+
+def rope(x: Queries) -> Queries:
+    """Rotates channels i and i + E/2 of the token at position p by p * base^(-2i/E)."""
+    half = x.shape[-1] // 2
+    angle = np.arange(x.shape[1])[:, None, None] * ROPE_BASE ** (-np.arange(half) / half)
+    cos = np.concatenate([np.cos(angle), np.cos(angle)], axis=-1, dtype=np.float32)
+    sin = np.concatenate([-np.sin(angle), np.sin(angle)], axis=-1, dtype=np.float32)
+    return (x * cos + jnp.roll(x, half, axis=-1) * sin).astype(x.dtype)
+
+
+class QASSMax(nn.Module):
+    """Query-aware scalable softmax: q * MLP_base(ln N) * (1 + tanh MLP_query(q)), in float32."""
+
+    @nn.compact
+    def __call__(self, q: Float[Array, "#B Q H E"], n_keys: Int[Array, " B"]) -> Queries:
+        heads, size = q.shape[-2:]
+        log_n = jnp.log(jnp.maximum(n_keys, 1).astype(jnp.float32))
+        base = MLP(QASSMAX_HIDDEN, heads * size, name="base")(log_n[:, None])
+        gate = 1 + jnp.tanh(MLP(QASSMAX_HIDDEN, size, zero_output=True, name="query")(q))
+        return (q * gate * base.reshape(-1, 1, heads, size)).astype(q.dtype)
+
+
+def qassmax_signal(block: dict) -> Float[Array, ""]:
+    """The largest |MLP_base(ln 512)| of a block. Divergence has been seen to start with its growth."""
+    base = block["qassmax"]["base"]
+    mlp = MLP(QASSMAX_HIDDEN, len(base["output"]["bias"]))
+    return jnp.max(jnp.abs(mlp.apply({"params": base}, jnp.log(jnp.full(1, 512.0)))))
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block: Z = S + MHA(LN(S)) (Eq. 7), then Z + FFN(LN(Z)) (Eq. 8).
+
+    The tokens attend to `context`, or to themselves if there is none, and one norm serves both.
+    The residual stream keeps the dtype in which the tokens arrive.
+    """
+
+    heads: int
+    ffn_factor: int
+    zero_init: bool
+    dtype: DTypeLike
+    kernel: str
+    qassmax: bool = False
+    rotary: bool = False
+    max_keys: int | None = None  # No key beyond this one is ever live.
+    max_queries: int | None = None  # Update, and return, only this many leading tokens.
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Float[Array, "#B Q D"],
+        n_keys: Counts = None,
+        context: Float[Array, "B K D"] | None = None,
+    ) -> Float[Array, "B Q D"]:
+        width = tokens.shape[-1]
+        norm = layer_norm("attention_norm", self.dtype)
+        normed = norm(tokens)
+        sources = normed[:, : self.max_keys] if context is None else norm(context[:, : self.max_keys])
+        attended = self.attention(normed[:, : self.max_queries], sources, n_keys)
+        output = Linear(width, self.dtype, self.zero_init, zero_bias=True, name="attention_output")
+        z = tokens[:, : self.max_queries] + output(attended)
+        ffn = MLP(self.ffn_factor * width, width, self.dtype, self.zero_init, name="ffn")
+        return z + ffn(layer_norm("ffn_norm", self.dtype)(z))
+
+    @nn.nowrap
+    def attention(
+        self, targets: Float[Array, "#B Q D"], sources: Float[Array, "B K D"], n_keys: Counts
+    ) -> Float[Array, "B Q D"]:
+        width = targets.shape[-1]
+        # Stored as one matrix, because Muon orthogonalises it as one.
+        kernel = self.param("qkv_kernel", uniform((6 / (4 * width)) ** 0.5), (width, 3 * width))
+        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * width,))
+        q, k, v = (
+            affine(x, w, b, self.dtype).reshape(*x.shape[:2], self.heads, -1)
+            for x, w, b in zip(
+                (targets, sources, sources), jnp.split(kernel, 3, 1), jnp.split(bias, 3), strict=True
+            )
+        )
+        if self.rotary:
+            q, k = rope(q), rope(k)
+        if self.qassmax:
+            q = QASSMax(name="qassmax")(q, n_keys)
+        return attend(q, k, v, n_keys, self.kernel).reshape(*q.shape[:2], width)

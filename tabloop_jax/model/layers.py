@@ -1,0 +1,65 @@
+"""Linear maps, norms and MLPs, with TabICLv2's constants and initial values."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+
+def uniform(bound: float) -> nn.initializers.Initializer:
+    """Uniform on [-bound, bound]."""
+    return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+
+def precision(dtype: DTypeLike) -> jax.lax.Precision:
+    """Keeps float32 products exact, which a GPU or TPU would otherwise round."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+
+
+def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike) -> Array:
+    # With one row axis, the kernel's gradient needs no transposed copy.
+    flat = x.reshape(-1, x.shape[-1]).astype(dtype)
+    product = jnp.dot(flat, kernel.astype(dtype), precision=precision(jnp.dtype(dtype)))
+    return (product + bias.astype(dtype)).reshape(*x.shape[:-1], -1)
+
+
+def gelu(x: Array) -> Array:
+    """The exact form, not the tanh approximation."""
+    u = x.astype(jnp.float32)
+    return (u * (0.5 + 0.5 * jax.lax.erf(u * 2**-0.5))).astype(x.dtype)
+
+
+def layer_norm(name: str, dtype: DTypeLike) -> nn.LayerNorm:
+    """Computes in float32, and returns `dtype`."""
+    return nn.LayerNorm(epsilon=1e-5, use_fast_variance=False, dtype=dtype, name=name)
+
+
+class Linear(nn.Module):
+    """Weights and bias start uniform on +-1/sqrt(fan in), or at zero."""
+
+    features: int
+    dtype: DTypeLike = jnp.float32
+    zero_kernel: bool = False
+    zero_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
+        drawn, zeros = uniform(x.shape[-1] ** -0.5), nn.initializers.zeros
+        shape = (x.shape[-1], self.features)
+        kernel = self.param("kernel", zeros if self.zero_kernel else drawn, shape)
+        bias = self.param("bias", zeros if self.zero_bias else drawn, shape[1:])
+        return affine(x, kernel, bias, self.dtype)
+
+
+class MLP(nn.Module):
+    hidden: int
+    features: int
+    dtype: DTypeLike = jnp.float32
+    zero_output: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
+        x = gelu(Linear(self.hidden, self.dtype, name="hidden")(x))
+        zero = self.zero_output
+        return Linear(self.features, self.dtype, zero, zero, name="output")(x)

@@ -1,0 +1,144 @@
+"""The whole network: encode a table once, loop over the tied blocks, and decode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
+from tabloop_jax.model.block import Block
+from tabloop_jax.model.encoders import Encoder
+from tabloop_jax.model.layers import Linear, gelu, layer_norm, precision
+from tabloop_jax.model.loop import State, run_blocks
+from tabloop_jax.model.schedule import Schedule
+from tabloop_jax.tables import Tables
+
+Params = dict[str, Any]
+
+
+class Readout(NamedTuple):
+    """The outputs after each step of a schedule. Only the query rows' logits mean anything."""
+
+    logits: Float[Array, "steps B T C"]
+    states: Float[Array, "steps B T D"]
+
+
+class Decoder(nn.Module):
+    """g of Eq. 3: a norm and an MLP, whose logits are float32."""
+
+    dtype: str
+
+    @nn.compact
+    def __call__(self, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
+        hidden = Linear(2 * state.shape[-1], self.dtype, name="hidden")
+        return Linear(MAX_CLASSES, name="output")(gelu(hidden(layer_norm("norm", self.dtype)(state))))
+
+
+@dataclass(frozen=True)
+class TabLoop:
+    """Tab-Loop or an untied model. It holds settings only, and every method is a pure function.
+
+    >>> model = TabLoop(ModelConfig())
+    >>> params = model.init(jax.random.key(0))
+    >>> logits = jax.jit(model.logits)(params, tables)  # doctest: +SKIP
+    """
+
+    config: ModelConfig = field(default_factory=ModelConfig)
+    compute: ComputeConfig = field(default_factory=ComputeConfig)
+    # A bound on `n_context`, if one is known: later rows then get no keys or values.
+    max_context: int | None = None
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.config, self.compute, self.max_context)
+
+    @property
+    def block(self) -> Block:
+        config, compute = self.config, self.compute
+        shared = (config.ffn_factor, config.zero_init, compute.dtype, compute.attention)
+        return Block(config.icl_heads, *shared, qassmax=True, max_keys=self.max_context)
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.compute.dtype)
+
+    def init(self, key: Array) -> Params:
+        """Fresh float32 parameters. Those of the in-context blocks are stacked on a leading axis."""
+        encoder_key, blocks_key, decoder_key = jax.random.split(key, 3)
+        plain, width = TabLoop(self.config, ComputeConfig(attention="chunked")), self.config.icl_width
+        one, state = jnp.ones(1, jnp.int32), jnp.zeros((1, 1, width))
+        tables = Tables(jnp.zeros((1, 1, 1)), one[None], one, one, one)
+        block_keys = jax.random.split(blocks_key, self.config.icl_blocks)
+        params = {
+            "encoder": plain.encoder.init(encoder_key, tables)["params"],
+            "blocks": jax.vmap(lambda key: plain.block.init(key, state, one))(block_keys)["params"],
+            "decoder": plain.decoder.init(decoder_key, state)["params"],
+        }
+        if self.config.injection == "linear":
+            params["carry"] = jnp.tile(jnp.eye(width, dtype=jnp.float32), (2, 1))
+        return params
+
+    def encode(self, params: Params, tables: Tables) -> State:
+        """X0: each row's vector, plus its label's embedding if it is in the context."""
+        return self.encoder.apply({"params": params["encoder"]}, tables)
+
+    def inject(self, params: Params, state: State, x0: State) -> State:
+        """The input of a block: S + X0 (Eq. 2), S alone, or W [S; X0] (Appendix A.3)."""
+        if self.config.injection == "linear":
+            both = jnp.concatenate([state, x0], axis=-1)
+            return jnp.dot(both, params["carry"], precision=precision(both.dtype))
+        return state + x0 if self.config.injection == "add" else state
+
+    def run(
+        self,
+        params: Params,
+        state: State,
+        x0: State,
+        n_context: Int[Array, " B"],
+        schedule: Schedule,
+        tap: Callable[[State], Any] = lambda state: None,
+    ) -> tuple[State, Any]:
+        """Advances the state through a schedule. Also returns `tap` of it after each step."""
+
+        def apply_block(block: Params, state: State) -> State:
+            return self.block.apply({"params": block}, state, n_context)
+
+        remat = self.compute.remat_loops or state.shape[1] > self.compute.remat_rows
+        return run_blocks(
+            jax.checkpoint(apply_block) if remat else apply_block,
+            params["blocks"],
+            state,
+            schedule,
+            inject=lambda state: self.inject(params, state, x0),
+            tap=tap,
+            unroll=self.compute.unroll,
+        )
+
+    def decode(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
+        """The logits of Eq. 3. One decoder serves every depth."""
+        return self.decoder.apply({"params": params["decoder"]}, state)
+
+    def logits(
+        self, params: Params, tables: Tables, schedule: Schedule | None = None
+    ) -> Float[Array, "B T C"]:
+        """The logits at the end of a schedule, by default after `config.loops` loops."""
+        return self.decode(params, self._from_start(params, tables, schedule, lambda _: None)[0])
+
+    def readout(self, params: Params, tables: Tables, schedule: Schedule | None = None) -> Readout:
+        """The logits and states after every step of a schedule, from one pass."""
+
+        def tap(state: State) -> Readout:
+            return Readout(self.decode(params, state), state)
+
+        return self._from_start(params, tables, schedule, tap)[1]
+
+    def _from_start(
+        self, params: Params, tables: Tables, schedule: Schedule | None, tap: Callable[[State], Any]
+    ) -> tuple[State, Any]:
+        x0 = self.encode(params, tables)
+        schedule = Schedule.loops(self.config.loops) if schedule is None else schedule
+        return self.run(params, x0, x0, tables.n_context, schedule, tap)

@@ -1,0 +1,72 @@
+"""The padded table that the prior makes and the model reads, and the axis legend.
+
+Axes in shape annotations:
+
+    B  tables      T  rows       M  columns     C  classes
+    D  width       H  heads      E  head size   Q, K  query and key tokens
+
+A table's leading `n_context` rows carry labels, the rows from there up to `n_rows` are queries,
+and its leading `n_columns` columns are live. The rest is padding, whose contents never matter.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Tables(NamedTuple):
+    """A batch of tables. The three sizes are traced, so changing them compiles nothing."""
+
+    x: Float[Array, "B T M"]
+    y: Int[Array, "B T"]
+    n_rows: Int[Array, " B"]
+    n_context: Int[Array, " B"]
+    n_columns: Int[Array, " B"]
+
+    @property
+    def is_context(self) -> Bool[Array, "B T"]:
+        return leading(self.n_context, self.y.shape[1])
+
+    @property
+    def is_query(self) -> Bool[Array, "B T"]:
+        return leading(self.n_rows, self.y.shape[1]) & ~self.is_context
+
+
+class HostTable(NamedTuple):
+    """One table in host memory, without padding."""
+
+    x: Float[np.ndarray, "T M"]
+    y: Int[np.ndarray, " T"]
+    n_context: int
+
+
+def leading(count: Int[Array, "*batch"], length: int) -> Bool[Array, "*batch length"]:
+    """Marks the first `count` of `length` positions."""
+    return jnp.arange(length) < jnp.asarray(count)[..., None]
+
+
+def bucket(size: int, buckets: Sequence[int]) -> int:
+    """The smallest of `buckets` that holds `size`."""
+    return min(padded for padded in buckets if padded >= size)
+
+
+def stack(tables: Sequence[HostTable], rows: int, columns: int) -> Tables:
+    """Pads tables to one shape. The arrays stay on the host until a jitted call takes them."""
+    x = np.zeros((len(tables), rows, columns), np.float32)
+    y = np.zeros((len(tables), rows), np.int32)
+    for i, table in enumerate(tables):
+        x[i, : len(table.x), : table.x.shape[1]] = table.x
+        y[i, : len(table.y)] = table.y
+    sizes = np.array([(len(t.x), t.n_context, t.x.shape[1]) for t in tables], np.int32)
+    return Tables._make([x, y, *sizes.T])
+
+
+def unstack(tables: Tables) -> list[HostTable]:
+    """Copies a batch to the host and strips its padding."""
+    return [
+        HostTable(x[:rows, :columns], y[:rows], int(context))
+        for x, y, rows, context, columns in zip(*map(np.asarray, tables), strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Pretraining. `trainer.train(config, workdir)` is the entry point; docs/training.md the guide."""

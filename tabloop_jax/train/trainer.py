@@ -1,0 +1,206 @@
+"""The training loop: resume, step, log, score, save."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import logging
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from tabloop_jax import checkpoint
+from tabloop_jax.config import TrainConfig, differences
+from tabloop_jax.errors import TabLoopError
+from tabloop_jax.model import Params
+from tabloop_jax.train import batching, workdir
+from tabloop_jax.train.batching import MicroBatch
+from tabloop_jax.train.flops import training_flops
+from tabloop_jax.train.heldout import Heldout
+from tabloop_jax.train.mesh import WHOLE, Compiler, data_mesh, place
+from tabloop_jax.train.metrics import MetricsLog
+from tabloop_jax.train.optimizer import export_state, import_state
+from tabloop_jax.train.sources import PriorSource, SavedSource, Source, stream_key
+from tabloop_jax.train.step import StepMetrics, Stepper, TrainState, initial_state
+
+_STEPS_COMPILED_AHEAD = 100
+
+
+@dataclass
+class Progress:
+    """The counters that a checkpoint keeps beside the arrays."""
+
+    flops: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    smoothed_loss: float | None = None
+
+    def record(self, metrics: StepMetrics, flops: int) -> None:
+        self.flops += flops
+        self.skipped += not metrics.finite
+        self.skipped_in_a_row = 0 if metrics.finite else self.skipped_in_a_row + 1
+        if metrics.finite:
+            loss, before = float(metrics.losses.loss), self.smoothed_loss
+            self.smoothed_loss = loss if before is None else 0.98 * before + 0.02 * loss
+
+
+def train(config: TrainConfig, path: Path | str, mesh: Mesh | None = None) -> Params:
+    """Trains in the workdir `path`, resuming if it holds this run. Returns the final weights."""
+    if "://" in str(path):
+        raise TabLoopError(f"the workdir must be a folder on a mounted file system, not {path}")
+    path, mesh = Path(path), mesh or data_mesh()
+    batching.check_mesh(config, mesh.size)
+    with contextlib.ExitStack() as stack:
+        compiler = stack.enter_context(contextlib.closing(Compiler()))
+        # The inputs are read first, so that a mistyped path claims no workdir.
+        source: Source = (
+            SavedSource(config, mesh)
+            if config.saved_tables
+            else PriorSource(config, mesh, compiler, stream_key(config.seed, config.stage))
+        )
+        inherits = config.init_from and not checkpoint.saved_steps(path)
+        inherited = inherited_weights(config) if inherits else None
+        stack.enter_context(workdir.claim(path, config))
+        saved = checkpoint.read_latest(path) if checkpoint.saved_steps(path) else None
+        if saved and saved.step == config.steps:
+            logging.info("%s has finished its %d steps", path, config.steps)
+            return saved.params
+        start = saved.step if saved else 0
+        saver = checkpoint.Saver(path, start, config.keep_checkpoints)
+        stack.callback(saver.close)
+        log = stack.enter_context(contextlib.closing(MetricsLog(path, start)))
+        run = _Run(config, mesh, source, compiler, saver, log, start)
+        return run.train(saved, inherited)
+
+
+def inherited_weights(config: TrainConfig) -> Params:
+    """The weights that `config.init_from` hands to this stage."""
+    path = Path(config.init_from)
+    if not path.is_dir():
+        raise TabLoopError(f"init_from: there is no folder {path}")
+    before = checkpoint.load(path)
+    if checkpoint.saved_steps(path) and before.step < before.config.steps:
+        raise TabLoopError(
+            f"init_from: {path} is at step {before.step} of {before.config.steps}. Finish it, "
+            f"or name {path / checkpoint.FOLDER / str(before.step)} to start from there"
+        )
+    for name, old, new in differences(before.config.model, config.model, "model"):
+        if name not in ("model.loops", "model.zero_init"):
+            raise TabLoopError(f"init_from: {name} is {old!r} in {path} and {new!r} here")
+    return before.params
+
+
+class _Run:
+    """The steps from `start` to the end of a stage."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        mesh: Mesh,
+        source: Source,
+        compiler: Compiler,
+        saver: checkpoint.Saver,
+        log: MetricsLog,
+        start: int,
+    ) -> None:
+        self.config, self.mesh, self.source, self.start = config, mesh, source, start
+        self.saver, self.log, self.progress = saver, log, Progress()
+        self.stepper = Stepper(config, mesh, compiler)
+        self.heldout = Heldout(config, mesh, compiler)
+
+    def train(self, saved: checkpoint.Checkpoint | None, inherited: Params | None) -> Params:
+        config = self.config
+        compiling = self._compile_ahead()
+        state = self._resume(saved) if saved else self._begin(inherited)
+        for program in tqdm(compiling, "compiling", unit="program", leave=False, delay=1):
+            program.result()
+        loaded = self.source.load(self._batches(config.steps))
+        logged_step, logged_time = self.start, time.perf_counter()
+        with tqdm(desc="training", total=config.steps, initial=self.start, smoothing=0.02) as bar:
+            for index, group in itertools.groupby(loaded, lambda pair: pair[0].step):
+                batches, step = list(group), index + 1
+                state, metrics = self.stepper.step(state, index, batches)
+                self.progress.record(metrics, self._flops([batch for batch, _ in batches]))
+                bar.set_postfix(loss=self.progress.smoothed_loss, refresh=False)
+                bar.update()
+                if not metrics.finite:
+                    self._note_skip(step)
+                elif self._is_due(step, config.log_every):
+                    rate = (step - logged_step) / (time.perf_counter() - logged_time)
+                    self.log.write(step, self._line(metrics, rate * config.batch_size))
+                    logged_step, logged_time = step, time.perf_counter()
+                if config.heldout_tables and self._is_due(step, config.heldout_every):
+                    self.log.write(step, {"heldout_log_loss": self.heldout.log_loss(state.params)})
+                if step == config.steps or (metrics.finite and step % config.checkpoint_every == 0):
+                    self._save(step, state)
+        return jax.device_get(state.params)
+
+    def _batches(self, end: int) -> Iterator[MicroBatch]:
+        for step in range(self.start, min(end, self.config.steps)):
+            slots = self.source.slots(step)
+            yield from batching.micro_batches(self.config, self.mesh.size, step, slots)
+
+    def _compile_ahead(self) -> list[Future]:
+        """Starts compiling what the first steps and the held-out scores need."""
+        batches = list(self._batches(self.start + _STEPS_COMPILED_AHEAD))
+        programs = [self.source.prepare(batch) for batch in batches]
+        programs += [self.stepper.prepare(batch) for batch in batches]
+        programs.append(self.stepper.prepare_update())
+        for batch in self.heldout.batches:
+            self.heldout.prepare(batch)
+        return [program for program in dict.fromkeys(programs) if program]
+
+    def _begin(self, inherited: Params | None) -> TrainState:
+        state = jax.jit(initial_state, static_argnums=0)(self.config, jax.random.key(self.config.seed))
+        state = place(state._replace(params=inherited or state.params), self.mesh, WHOLE)
+        self._save(0, state)  # So that even the first real checkpoint has one to fall back to.
+        return state
+
+    def _resume(self, saved: checkpoint.Checkpoint) -> TrainState:
+        logging.info("resuming from step %d", saved.step)
+        self.progress = Progress(**saved.progress)
+        optimizer = import_state(self.config.optim, saved.params, saved.optimizer)
+        return place(TrainState(saved.params, optimizer), self.mesh, WHOLE)
+
+    def _save(self, step: int, state: TrainState) -> None:
+        self.log.sync()
+        optimizer, progress = export_state(state.optimizer), dataclasses.asdict(self.progress)
+        self.saver.save(checkpoint.Checkpoint(step, self.config, state.params, optimizer, progress))
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.config.steps
+
+    def _flops(self, batches: Sequence[MicroBatch]) -> int:
+        model, depth = self.config.model, self.config.depth
+        slots = (slot for batch in batches for slot in batch.slots)
+        return sum(training_flops(model, depth, slot.shape, slot.loops) for slot in slots)
+
+    def _note_skip(self, step: int) -> None:
+        self.log.write(step, {"skipped": self.progress.skipped})
+        logging.warning("step %d was not finite, and was skipped", step)
+        if self.progress.skipped_in_a_row >= self.config.max_skipped_in_a_row:
+            raise TabLoopError(
+                f"the {self.progress.skipped_in_a_row} steps up to step {step} were not finite. "
+                "The checkpoints are from before them; start a new run at a lower learning rate"
+            )
+
+    def _line(self, metrics: StepMetrics, tables_per_second: float) -> dict[str, Any]:
+        terms = metrics.losses._asdict() if self.config.depth.extra_loops else {}
+        return {
+            "devices": self.mesh.size,
+            "loss": float(metrics.losses.loss),
+            **{name: float(value) for name, value in terms.items()},
+            "smoothed_loss": self.progress.smoothed_loss,
+            "grad_norm": float(metrics.grad_norm),
+            "rate_multiplier": float(metrics.rate_multiplier),
+            "qassmax": float(metrics.qassmax),
+            "tables_per_second": tables_per_second,
+            "flops": self.progress.flops,
+            "skipped": self.progress.skipped,
+        }

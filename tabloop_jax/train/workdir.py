@@ -1,0 +1,61 @@
+"""A workdir belongs to one config, and to one running process."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from tabloop_jax.checkpoint import FORMAT_VERSION, saved_steps
+from tabloop_jax.config import TrainConfig, differences, from_dict
+from tabloop_jax.errors import TabLoopError, check_version
+from tabloop_jax.files import write_text
+from tabloop_jax.train import metrics
+
+CONFIG_FILE = "config.json"
+# These trade memory for time, so a run may resume with other values on other hardware.
+MAY_CHANGE = ("micro_batch_rows", "compute.remat_rows", "compute.remat_loops", "compute.unroll")
+
+
+def read_config(workdir: Path) -> TrainConfig:
+    path = workdir / CONFIG_FILE
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        check_version(path, record["format_version"], FORMAT_VERSION)
+        return from_dict(TrainConfig, record["config"])
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise TabLoopError(f"{path} is not the config of a Tab-Loop run") from error
+
+
+@contextlib.contextmanager
+def claim(workdir: Path, config: TrainConfig) -> Iterator[None]:
+    """Locks the workdir for this config. The system releases the lock if the process is killed."""
+    workdir.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(workdir / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise TabLoopError(f"{workdir} is in use by another run") from None
+    with lock:
+        if (workdir / CONFIG_FILE).exists():
+            _check_same(workdir, config)
+        elif saved_steps(workdir) or (workdir / metrics.FILE).exists():
+            raise TabLoopError(f"{workdir} holds a run's files but no {CONFIG_FILE}; use another")
+        else:
+            record = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(config)}
+            write_text(workdir / CONFIG_FILE, json.dumps(record, indent=2) + "\n")
+        yield
+
+
+def _check_same(workdir: Path, config: TrainConfig) -> None:
+    changed = [
+        f"{name} is {old!r} there and {new!r} here"
+        for name, old, new in differences(read_config(workdir), config)
+        if name not in MAY_CHANGE
+    ]
+    if changed:
+        raise TabLoopError(
+            f"{workdir} holds a run with a different config: {'; '.join(changed)}. "
+            "Resume it with its own config, or use another workdir"
+        )
