@@ -1,7 +1,41 @@
 """Tab-Loop: a tabular foundation model whose in-context stage loops four tied blocks."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tabloop_jax.config import ComputeConfig, ModelConfig, PriorConfig, TrainConfig
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.tables import Tables
 
-__all__ = ["ComputeConfig", "ModelConfig", "PriorConfig", "TabLoopError", "Tables", "TrainConfig"]
+if TYPE_CHECKING:
+    from tabloop_jax.inference.classifier import TabLoopClassifier
+    from tabloop_jax.model import Schedule, TabLoop
+    from tabloop_jax.tables import Tables
+    from tabloop_jax.weights import load_weights
+
+__all__ = [
+    "ComputeConfig",
+    "ModelConfig",
+    "PriorConfig",
+    "Schedule",
+    "TabLoop",
+    "TabLoopClassifier",
+    "TabLoopError",
+    "Tables",
+    "TrainConfig",
+    "load_weights",
+]
+
+# These import JAX or scikit-learn, so they load on first use.
+_LAZY = {
+    "Schedule": "model",
+    "TabLoop": "model",
+    "TabLoopClassifier": "inference.classifier",
+    "Tables": "tables",
+    "load_weights": "weights",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 
+from tabloop_jax.config import TrainConfig
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
@@ -40,3 +42,7 @@ def split_cpu(devices: int) -> None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tune_cpu_training(config: TrainConfig) -> None:
+    pass

@@ -1,13 +1,108 @@
-"""Renames and reshapes a TabICLv2 classifier's weights into this package's parameters."""
+"""Reads a TabICLv2 classifier's checkpoint into this package's config and parameters."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from tabloop_jax.config import ModelConfig
+from tabloop_jax.errors import TabLoopError
 from tabloop_jax.model import Params
+
+HUB_REPOSITORY = "jingang/TabICL"
+HUB_FILE = "tabicl-classifier-v2-20260212.ckpt"
+ROPE_LAYOUTS = ("half-split", "interleaved")
+_INSTALL = 'install the extra for TabICLv2 checkpoints: pip install ".[torch]"'
+
+_SIZES = {
+    "embed_dim": "cell_width",
+    "col_num_blocks": "column_blocks",
+    "col_nhead": "column_heads",
+    "col_num_inds": "inducing_vectors",
+    "row_num_blocks": "row_blocks",
+    "row_nhead": "row_heads",
+    "row_num_cls": "cls_tokens",
+    "icl_num_blocks": "icl_blocks",
+    "icl_nhead": "icl_heads",
+    "ff_factor": "ffn_factor",
+}
+# The settings that make a checkpoint a v2 classifier. A missing one has the first value listed.
+_FIXED: dict[str, tuple] = {
+    "max_classes": (10,),
+    "activation": ("gelu",),
+    "norm_first": (True,),
+    "bias_free_ln": (False,),
+    "col_affine": (False,),
+    "col_feature_group": ("same", True),
+    "col_feature_group_size": (3,),
+    "col_target_aware": (True,),
+    "col_ssmax": ("qassmax-mlp-elementwise", True),
+    "icl_ssmax": ("qassmax-mlp-elementwise", True),
+    "row_rope_base": (100_000,),
+}
+
+
+def download() -> Path:
+    """The released checkpoint, from Hugging Face or from its client's cache."""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise TabLoopError(f"to download TabICLv2, {_INSTALL}") from None
+    try:
+        return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
+    except Exception as error:  # The client passes on whatever its HTTP library raises.
+        raise TabLoopError(
+            f"could not get {HUB_FILE} from huggingface.co/{HUB_REPOSITORY} or from the local cache "
+            f"({type(error).__name__}). Download it elsewhere, and pass its path as the checkpoint"
+        ) from error
+
+
+def read_checkpoint(path: Path, rope: str | None = None) -> tuple[ModelConfig, Params]:
+    """Reads the file weights-only. `rope` gives the RoPE layout if the file does not."""
+    try:
+        import torch
+    except ImportError:
+        raise TabLoopError(f"to read {path}, {_INSTALL}") from None
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        settings = dict(saved["config"])
+        weights = {name: tensor.float().numpy() for name, tensor in saved["state_dict"].items()}
+    except Exception as error:  # PyTorch has no one type for a file that it cannot read.
+        raise TabLoopError(
+            f"{path} is not a TabICLv2 checkpoint of plain weights ({type(error).__name__})"
+        ) from error
+    for name, allowed in _FIXED.items():
+        if settings.get(name, allowed[0]) not in allowed:
+            raise TabLoopError(
+                f"{path} is not a TabICLv2 classifier: its {name} is {settings[name]!r}, "
+                f"not {allowed[0]!r}"
+            )
+    if "row_rope_interleaved" not in settings and rope is None:
+        raise TabLoopError(
+            f"{path} does not record row_rope_interleaved, whose default has changed. Convert it "
+            "with `tabloop export --rope=half-split` (tabicl up to 2.1.1) or `--rope=interleaved`"
+        )
+    sizes = {ours: settings[theirs] for theirs, ours in _SIZES.items() if theirs in settings}
+    config = ModelConfig(**{"icl_blocks": 12, **sizes}, injection="none", loops=1)
+    try:
+        params = convert_weights(weights, config)
+    except KeyError as error:
+        raise TabLoopError(f"{path} lacks the TabICLv2 weight {error}") from None
+    if settings.get("row_rope_interleaved", rope == "interleaved"):
+        for i in range(config.row_blocks):
+            _split_rope_pairs(params["encoder"][f"row_{i}"], config)
+    return config, params
+
+
+def _split_rope_pairs(block: Params, config: ModelConfig) -> None:
+    """Reorders each head's Q and K channels alike, so that adjacent pairs become split halves."""
+    width = config.cell_width
+    rotated = np.arange(2 * width).reshape(2 * config.row_heads, -1, 2).swapaxes(1, 2).ravel()
+    order = np.concatenate([rotated, np.arange(2 * width, 3 * width)])
+    for name in ("qkv_kernel", "qkv_bias"):
+        block[name] = block[name][..., order]
 
 
 def convert_weights(state_dict: Mapping[str, Any], config: ModelConfig) -> Params:

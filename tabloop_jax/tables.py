@@ -12,6 +12,7 @@ and its leading `n_columns` columns are live. The rest is padding, whose content
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -51,6 +52,13 @@ def leading(count: Int[Array, "*batch"], length: int) -> Bool[Array, "*batch len
 def bucket(size: int, buckets: Sequence[int]) -> int:
     """The smallest of `buckets` that holds `size`."""
     return min(padded for padded in buckets if padded >= size)
+
+
+def abstract_tables(count: int, rows: int, columns: int) -> Tables:
+    """The shapes and dtypes of a batch, for compiling without data."""
+    x = jax.ShapeDtypeStruct((count, rows, columns), np.float32)
+    y, size = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((count, rows), (count,)))
+    return Tables._make([x, y, size, size, size])
 
 
 def stack(tables: Sequence[HostTable], rows: int, columns: int) -> Tables:

@@ -14,7 +14,14 @@ from dataclasses import replace
 from ml_collections import ConfigDict
 
 from experiments.configs import editable, parse_variant, with_arm
-from tabloop_jax.config import ComputeConfig, DepthConfig, ModelConfig, OptimConfig, PriorConfig, TrainConfig
+from tabloop_jax.config import (
+    ComputeConfig,
+    DepthConfig,
+    ModelConfig,
+    OptimConfig,
+    PriorConfig,
+    TrainConfig,
+)
 
 CONTROL_STEPS = 660_000  # The control's steps are cheaper, so equal compute buys more of them.
 

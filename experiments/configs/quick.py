@@ -32,7 +32,9 @@ QUICK = TrainConfig(
         column_buckets=(),
         channel_buckets=((32, 32), (128, 128)),
     ),
-    optim=OptimConfig(muon_lr=3e-3, adam_lr=1.5e-3, weight_decay=0.05, clip_norm=1.0, warmup_fraction=0.04),
+    optim=OptimConfig(
+        muon_lr=3e-3, adam_lr=1.5e-3, weight_decay=0.05, clip_norm=1.0, warmup_fraction=0.04
+    ),
     compute=ComputeConfig(unroll=True),
     steps=3000,
     batch_size=8,

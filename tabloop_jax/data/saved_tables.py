@@ -40,7 +40,9 @@ def load_tables(path: Path) -> list[HostTable]:
     n_rows = arrays.get("n_rows", np.full(x.shape[:1], x.shape[1:2]))
     sizes = (n_rows, n_context, n_columns)
     if x.ndim != 3 or y.shape != x.shape[:2] or any(n.shape != x.shape[:1] for n in sizes):
-        raise TabLoopError(f"{path} needs x [tables, rows, columns], y [tables, rows], sizes [tables]")
+        raise TabLoopError(
+            f"{path} needs x [tables, rows, columns], y [tables, rows], sizes [tables]"
+        )
     tables = []
     for i, (rows, context, columns) in enumerate(np.stack(sizes, axis=1).astype(int)):
         if not (1 <= context < rows <= x.shape[1] and 1 <= columns <= x.shape[2]):

@@ -54,7 +54,9 @@ def cudnn_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
         # The kernel skips the padded keys. This also zeroes their gradients, whatever it leaves.
         live = leading(n_keys, k.shape[1])[..., None, None]
         k, v = jnp.where(live, k, 0), jnp.where(live, v, 0)
-    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=n_keys, implementation="cudnn")
+    return jax.nn.dot_product_attention(
+        q, k, v, key_value_seq_lengths=n_keys, implementation="cudnn"
+    )
 
 
 def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:

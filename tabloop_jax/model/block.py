@@ -1,16 +1,23 @@
 """The attention block that all three stages use, with its two optional ways to modify queries."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from tabloop_jax.model.attention import Counts, Queries, attend
-from tabloop_jax.model.layers import MLP, Linear, affine, layer_norm, uniform
+from tabloop_jax.model.attention import Counts, Keys, Queries, attend
+from tabloop_jax.model.layers import MLP, Linear, affine, layer_norm
 
 QASSMAX_HIDDEN = 64
 ROPE_BASE = 100_000.0
+
+
+class KeysValues(NamedTuple):
+    keys: Keys
+    values: Keys
 
 
 def rope(x: Queries) -> Queries:
@@ -30,7 +37,7 @@ class QASSMax(nn.Module):
         heads, size = q.shape[-2:]
         log_n = jnp.log(jnp.maximum(n_keys, 1).astype(jnp.float32))
         base = MLP(QASSMAX_HIDDEN, heads * size, name="base")(log_n[:, None])
-        gate = 1 + jnp.tanh(MLP(QASSMAX_HIDDEN, size, zero_output=True, name="query")(q))
+        gate = 1 + jnp.tanh(MLP(QASSMAX_HIDDEN, size, name="query")(q))
         return (q * gate * base.reshape(-1, 1, heads, size)).astype(q.dtype)
 
 
@@ -45,12 +52,12 @@ class Block(nn.Module):
     """A pre-norm transformer block: Z = S + MHA(LN(S)) (Eq. 7), then Z + FFN(LN(Z)) (Eq. 8).
 
     The tokens attend to `context`, or to themselves if there is none, and one norm serves both.
+    The block also returns the keys and values that it used, which can be passed as `context` later.
     The residual stream keeps the dtype in which the tokens arrive.
     """
 
     heads: int
     ffn_factor: int
-    zero_init: bool
     dtype: DTypeLike
     kernel: str
     qassmax: bool = False
@@ -63,34 +70,32 @@ class Block(nn.Module):
         self,
         tokens: Float[Array, "#B Q D"],
         n_keys: Counts = None,
-        context: Float[Array, "B K D"] | None = None,
-    ) -> Float[Array, "B Q D"]:
+        context: Float[Array, "B K D"] | KeysValues | None = None,
+    ) -> tuple[Float[Array, "B Q D"], KeysValues]:
         width = tokens.shape[-1]
+        # Stored as one matrix, because Muon orthogonalises it as one.
+        kernel = self.param("qkv_kernel", nn.initializers.glorot_uniform(), (width, 3 * width))
+        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * width,))
+        to_q, to_k, to_v = zip(jnp.split(kernel, 3, axis=1), jnp.split(bias, 3), strict=True)
+
         norm = layer_norm("attention_norm", self.dtype)
         normed = norm(tokens)
-        sources = normed[:, : self.max_keys] if context is None else norm(context[:, : self.max_keys])
-        attended = self.attention(normed[:, : self.max_queries], sources, n_keys)
-        output = Linear(width, self.dtype, self.zero_init, zero_bias=True, name="attention_output")
-        z = tokens[:, : self.max_queries] + output(attended)
-        ffn = MLP(self.ffn_factor * width, width, self.dtype, self.zero_init, name="ffn")
-        return z + ffn(layer_norm("ffn_norm", self.dtype)(z))
+        if not isinstance(context, KeysValues):
+            live = slice(self.max_keys)
+            sources = normed[:, live] if context is None else norm(context[:, live])
+            k, v = self.project(sources, *to_k), self.project(sources, *to_v)
+            context = KeysValues(rope(k) if self.rotary else k, v)
+        q = self.project(normed[:, : self.max_queries], *to_q)
+        q = rope(q) if self.rotary else q
+        q = QASSMax(name="qassmax")(q, n_keys) if self.qassmax else q
+        attended = attend(q, *context, n_keys, self.kernel).reshape(*q.shape[:2], width)
+
+        z = tokens[:, : self.max_queries] + Linear(width, self.dtype, name="attention_output")(
+            attended
+        )
+        ffn = MLP(self.ffn_factor * width, width, self.dtype, name="ffn")
+        return z + ffn(layer_norm("ffn_norm", self.dtype)(z)), context
 
     @nn.nowrap
-    def attention(
-        self, targets: Float[Array, "#B Q D"], sources: Float[Array, "B K D"], n_keys: Counts
-    ) -> Float[Array, "B Q D"]:
-        width = targets.shape[-1]
-        # Stored as one matrix, because Muon orthogonalises it as one.
-        kernel = self.param("qkv_kernel", uniform((6 / (4 * width)) ** 0.5), (width, 3 * width))
-        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * width,))
-        q, k, v = (
-            affine(x, w, b, self.dtype).reshape(*x.shape[:2], self.heads, -1)
-            for x, w, b in zip(
-                (targets, sources, sources), jnp.split(kernel, 3, 1), jnp.split(bias, 3), strict=True
-            )
-        )
-        if self.rotary:
-            q, k = rope(q), rope(k)
-        if self.qassmax:
-            q = QASSMax(name="qassmax")(q, n_keys)
-        return attend(q, k, v, n_keys, self.kernel).reshape(*q.shape[:2], width)
+    def project(self, x: Float[Array, "B Q D"], kernel: Array, bias: Array) -> Queries:
+        return affine(x, kernel, bias, self.dtype).reshape(*x.shape[:2], self.heads, -1)

@@ -5,78 +5,95 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
-from tabloop_jax.model.block import Block
+from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.layers import Linear, layer_norm
 from tabloop_jax.tables import Tables, leading
 
 GROUP_OFFSETS = (1, 2, 4)
+NO_LABEL = -1
 
 
-def group_features(x: Float[Array, "T M"], n_columns: Int[Array, ""]) -> Float[Array, "M T 3"]:
-    """Group j holds the live columns j + 1, j + 2 and j + 4, cyclically."""
-    columns = jnp.arange(x.shape[1])
-    return jnp.stack([x.T[(columns + offset) % n_columns] for offset in GROUP_OFFSETS], axis=-1)
+def group_columns(groups: Int[ArrayLike, " M"], n_columns: Int[ArrayLike, ""]) -> Int[Array, "M 3"]:
+    """Group j reads the live columns j + 1, j + 2 and j + 4, cyclically."""
+    return (groups[:, None] + np.array(GROUP_OFFSETS)) % n_columns
 
 
 class LabelEmbedding(nn.Module):
-    """A linear map of the one-hot label for context rows, and zero for the others."""
+    """A linear map of the one-hot label, and zero for a row that has none."""
 
     width: int
 
     @nn.compact
-    def __call__(self, tables: Tables) -> Float[Array, "B T D"]:
-        embedded = Linear(self.width, name="linear")(jax.nn.one_hot(tables.y, MAX_CLASSES))
-        return jnp.where(tables.is_context[..., None], embedded, 0)
+    def __call__(self, labels: Int[Array, "B T"]) -> Float[Array, "B T D"]:
+        embedded = Linear(self.width, name="linear")(jax.nn.one_hot(labels, MAX_CLASSES))
+        return jnp.where(labels[..., None] == NO_LABEL, 0, embedded)
 
 
 class Encoder(nn.Module):
+    """Calling it encodes whole tables. Its three stages can also be applied to parts of one."""
+
     config: ModelConfig
     compute: ComputeConfig
     max_context: int | None = None
 
-    @nn.compact
     def __call__(self, tables: Tables) -> Float[Array, "B T D"]:
-        rows = self.encode_rows(self.encode_columns(tables), tables.n_columns)
-        return rows + LabelEmbedding(self.config.icl_width, name="row_labels")(tables)
+        _, rows, columns = tables.x.shape
+        x = jnp.where(leading(tables.n_rows, rows)[..., None], tables.x, 0)
+        read = jax.vmap(lambda x, n: x.T[group_columns(jnp.arange(columns), n)].swapaxes(1, 2))
+        labels = jnp.where(tables.is_context, tables.y, NO_LABEL)
+        cells, _ = self.encode_columns(read(x, tables.n_columns), labels, tables.n_context)
+        return self.add_labels(self.encode_rows(cells, tables.n_columns), labels)
 
     @nn.nowrap
     def block(self, name: str, rows: int, heads: int, dtype: str, **options: Any) -> Block:
         cls: Any = nn.remat(Block) if rows > self.compute.remat_rows else Block
-        shared = (self.config.ffn_factor, self.config.zero_init, dtype, self.compute.attention)
-        return cls(heads, *shared, **options, name=name)
+        return cls(
+            heads, self.config.ffn_factor, dtype, self.compute.attention, **options, name=name
+        )
 
-    @nn.nowrap
-    def encode_columns(self, tables: Tables) -> Float[Array, "B M T D"]:
-        """Within each column, inducing vectors summarise the context, and every cell reads them."""
-        batch, rows, columns = tables.x.shape
+    @nn.compact
+    def encode_columns(
+        self,
+        groups: Float[Array, "B M T 3"],
+        labels: Int[Array, "B T"],
+        context: Int[Array, " B"] | list[KeysValues],
+    ) -> tuple[Float[Array, "B M T D"], list[KeysValues]]:
+        """Within each column, inducing vectors summarise the context, and every cell reads them.
+
+        `context` is the number of leading context rows, or the summaries that a call returned.
+        """
+        batch, columns, rows, _ = groups.shape
         width, heads = self.config.cell_width, self.config.column_heads
         dtype = "float32" if self.compute.float32_columns else self.compute.dtype
-        x = jnp.where(leading(tables.n_rows, rows)[..., None], tables.x, 0)
-        groups = jax.vmap(group_features)(x, tables.n_columns)
         cells = Linear(width, name="cell_embedding")(groups)
-        cells += LabelEmbedding(width, name="cell_labels")(tables)[:, None]
+        cells += LabelEmbedding(width, name="cell_labels")(labels)[:, None]
         cells = cells.astype(dtype).reshape(batch * columns, rows, width)
-        n_context = jnp.repeat(tables.n_context, columns)
-        for i in range(self.config.column_blocks):
+
+        def summarise(i: int, cells: Array) -> Array:
             shape = (self.config.inducing_vectors, width)
             inducing = self.param(f"inducing_{i}", nn.initializers.normal(0.02), shape)
-            summarise = self.block(
-                f"summarise_{i}", rows, heads, dtype, qassmax=True, max_keys=self.max_context
-            )
-            summary = summarise(inducing[None].astype(dtype), n_context, cells)
-            cells = self.block(f"distribute_{i}", rows, heads, dtype)(cells, None, summary)
-        return cells.reshape(batch, columns, rows, width)
+            options = {"qassmax": True, "max_keys": self.max_context}
+            block = self.block(f"summarise_{i}", rows, heads, dtype, **options)
+            return block(inducing[None].astype(dtype), jnp.repeat(context, columns), cells)[0]
 
-    @nn.nowrap
+        summaries = []
+        for i in range(self.config.column_blocks):
+            summary = context[i] if isinstance(context, list) else summarise(i, cells)
+            cells, used = self.block(f"distribute_{i}", rows, heads, dtype)(cells, None, summary)
+            summaries.append(used)
+        return cells.reshape(batch, columns, rows, width), summaries
+
+    @nn.compact
     def encode_rows(
         self, cells: Float[Array, "B M T cell"], n_columns: Int[Array, " B"]
     ) -> Float[Array, "B T D"]:
         """Within each row, CLS tokens and cells attend to each other. The CLS tokens are kept."""
         batch, columns, rows, width = cells.shape
-        n_cls, dtype = self.config.cls_tokens, self.compute.dtype
+        n_cls, heads, dtype = self.config.cls_tokens, self.config.row_heads, self.compute.dtype
         cls = self.param("cls", nn.initializers.normal(0.02), (n_cls, width))
         cls = jnp.broadcast_to(cls, (batch * rows, n_cls, width))
         cells = cells.swapaxes(1, 2).reshape(batch * rows, columns, width)
@@ -84,8 +101,12 @@ class Encoder(nn.Module):
         n_tokens = jnp.repeat(n_cls + n_columns, rows)
         for i in range(self.config.row_blocks):
             updated = n_cls if i == self.config.row_blocks - 1 else None
-            block = self.block(
-                f"row_{i}", rows, self.config.row_heads, dtype, rotary=True, max_queries=updated
-            )
-            tokens = block(tokens, n_tokens)
+            block = self.block(f"row_{i}", rows, heads, dtype, rotary=True, max_queries=updated)
+            tokens, _ = block(tokens, n_tokens)
         return layer_norm("row_norm", jnp.float32)(tokens).reshape(batch, rows, n_cls * width)
+
+    @nn.compact
+    def add_labels(
+        self, rows: Float[Array, "B T D"], labels: Int[Array, "B T"]
+    ) -> Float[Array, "B T D"]:
+        return rows + LabelEmbedding(self.config.icl_width, name="row_labels")(labels)

@@ -1,15 +1,10 @@
-"""Linear maps, norms and MLPs, with TabICLv2's constants and initial values."""
+"""Linear maps, norms and MLPs, with TabICLv2's constants. `initial.py` has their initial values."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
-
-
-def uniform(bound: float) -> nn.initializers.Initializer:
-    """Uniform on [-bound, bound]."""
-    return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
 
 
 def precision(dtype: DTypeLike) -> jax.lax.Precision:
@@ -36,19 +31,13 @@ def layer_norm(name: str, dtype: DTypeLike) -> nn.LayerNorm:
 
 
 class Linear(nn.Module):
-    """Weights and bias start uniform on +-1/sqrt(fan in), or at zero."""
-
     features: int
     dtype: DTypeLike = jnp.float32
-    zero_kernel: bool = False
-    zero_bias: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        drawn, zeros = uniform(x.shape[-1] ** -0.5), nn.initializers.zeros
-        shape = (x.shape[-1], self.features)
-        kernel = self.param("kernel", zeros if self.zero_kernel else drawn, shape)
-        bias = self.param("bias", zeros if self.zero_bias else drawn, shape[1:])
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         return affine(x, kernel, bias, self.dtype)
 
 
@@ -56,10 +45,8 @@ class MLP(nn.Module):
     hidden: int
     features: int
     dtype: DTypeLike = jnp.float32
-    zero_output: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
         x = gelu(Linear(self.hidden, self.dtype, name="hidden")(x))
-        zero = self.zero_output
-        return Linear(self.features, self.dtype, zero, zero, name="output")(x)
+        return Linear(self.features, self.dtype, name="output")(x)

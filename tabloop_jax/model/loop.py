@@ -1,7 +1,7 @@
 """The scan that runs Tab-Loop (Eq. 2), the untied models, and any edited order of blocks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,38 +12,51 @@ from tabloop_jax.model.schedule import Schedule
 State = Float[Array, "B T D"]
 
 
+class Run(NamedTuple):
+    state: State  # After the last step.
+    taps: Any  # What `tap` made of the state after each step, stacked.
+    kept: (
+        Any  # For each block of a step, its second output, stacked. None if steps may be inactive.
+    )
+
+
 def run_blocks(
-    apply_block: Callable[[Any, State], State],
+    apply_block: Callable[[Any, State], tuple[State, Any]],
     blocks: Any,
     state: State,
     schedule: Schedule,
     inject: Callable[[State], State],
     tap: Callable[[State], Any] = lambda state: None,
     unroll: bool = False,
-) -> tuple[State, Any]:
+) -> Run:
     """Eq. 2: S <- C(inject(S)) for each application of a block C.
 
-    `blocks` holds the blocks' parameters, stacked on a leading axis. Returns the last state, and
-    `tap` of the state after each step. A block index out of range makes the state NaN.
+    `blocks` holds the blocks' parameters, stacked on a leading axis. `apply_block` returns the new
+    state, and anything else worth keeping. A block index out of range makes the state NaN.
     """
     n_blocks = len(jax.tree.leaves(blocks)[0])
     whole_loop = [jax.tree.map(lambda x, i=i: x[i], blocks) for i in range(n_blocks)]
 
-    def run_step(state: State, step: Schedule) -> State:
+    def run_step(state: State, step: Schedule) -> tuple[State, Any]:
         first, *rest = whole_loop if step.block is None else [_select(blocks, step.block)]
-        state = apply_block(first, jnp.where(step.inject, inject(state), state))
+        state, *kept = apply_block(first, jnp.where(step.inject, inject(state), state))
         for block in rest:
-            state = apply_block(block, inject(state))
-        return state
+            state, more = apply_block(block, inject(state))
+            kept.append(more)
+        return state, kept
 
     def body(state: State, step: Schedule) -> tuple[State, Any]:
         if step.active is None:
-            state = run_step(state, step)
+            state, kept = run_step(state, step)
         else:
-            state = jax.lax.cond(step.active, run_step, lambda state, _: state, state, step)
-        return state, tap(state)
+            state, kept = (
+                jax.lax.cond(step.active, lambda: run_step(state, step)[0], lambda: state),
+                None,
+            )
+        return state, (tap(state), kept)
 
-    return jax.lax.scan(body, state, schedule, unroll=unroll)
+    state, (taps, kept) = jax.lax.scan(body, state, schedule, unroll=unroll)
+    return Run(state, taps, kept)
 
 
 def _select(blocks: Any, index: Array) -> Any:

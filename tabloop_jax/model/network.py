@@ -1,5 +1,6 @@
 """The whole network: encode a table once, loop over the tied blocks, and decode."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
-from tabloop_jax.model.block import Block
+from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.encoders import Encoder
+from tabloop_jax.model.initial import initial_values
 from tabloop_jax.model.layers import Linear, gelu, layer_norm, precision
-from tabloop_jax.model.loop import State, run_blocks
+from tabloop_jax.model.loop import Run, State, run_blocks
 from tabloop_jax.model.schedule import Schedule
-from tabloop_jax.tables import Tables
+from tabloop_jax.tables import Tables, abstract_tables
 
 Params = dict[str, Any]
 
@@ -35,7 +37,9 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
         hidden = Linear(2 * state.shape[-1], self.dtype, name="hidden")
-        return Linear(MAX_CLASSES, name="output")(gelu(hidden(layer_norm("norm", self.dtype)(state))))
+        return Linear(MAX_CLASSES, name="output")(
+            gelu(hidden(layer_norm("norm", self.dtype)(state)))
+        )
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class TabLoop:
     """Tab-Loop or an untied model. It holds settings only, and every method is a pure function.
 
     >>> model = TabLoop(ModelConfig())
-    >>> params = model.init(jax.random.key(0))
+    >>> params = model.init(seed=0)
     >>> logits = jax.jit(model.logits)(params, tables)  # doctest: +SKIP
     """
 
@@ -59,28 +63,38 @@ class TabLoop:
     @property
     def block(self) -> Block:
         config, compute = self.config, self.compute
-        shared = (config.ffn_factor, config.zero_init, compute.dtype, compute.attention)
+        shared = (config.ffn_factor, compute.dtype, compute.attention)
         return Block(config.icl_heads, *shared, qassmax=True, max_keys=self.max_context)
 
     @property
     def decoder(self) -> Decoder:
         return Decoder(self.compute.dtype)
 
-    def init(self, key: Array) -> Params:
-        """Fresh float32 parameters. Those of the in-context blocks are stacked on a leading axis."""
-        encoder_key, blocks_key, decoder_key = jax.random.split(key, 3)
-        plain, width = TabLoop(self.config, ComputeConfig(attention="chunked")), self.config.icl_width
-        one, state = jnp.ones(1, jnp.int32), jnp.zeros((1, 1, width))
-        tables = Tables(jnp.zeros((1, 1, 1)), one[None], one, one, one)
-        block_keys = jax.random.split(blocks_key, self.config.icl_blocks)
-        params = {
-            "encoder": plain.encoder.init(encoder_key, tables)["params"],
-            "blocks": jax.vmap(lambda key: plain.block.init(key, state, one))(block_keys)["params"],
-            "decoder": plain.decoder.init(decoder_key, state)["params"],
-        }
-        if self.config.injection == "linear":
-            params["carry"] = jnp.tile(jnp.eye(width, dtype=jnp.float32), (2, 1))
-        return params
+    @functools.cached_property
+    def shapes(self) -> Params:
+        """The parameters' shapes. Those of the in-context blocks are stacked on a leading axis."""
+        plain, width = (
+            TabLoop(self.config, ComputeConfig(attention="chunked")),
+            self.config.icl_width,
+        )
+
+        def init(tables: Tables) -> Params:
+            key, state = jax.random.key(0), jnp.zeros((1, 1, width))
+            keys = jax.random.split(key, self.config.icl_blocks)
+            blocks = jax.vmap(lambda key: plain.block.init(key, state, tables.n_context))(keys)
+            carry = {"carry": jnp.zeros((2 * width, width))}
+            return {
+                "encoder": plain.encoder.init(key, tables)["params"],
+                "blocks": blocks["params"],
+                "decoder": plain.decoder.init(key, state)["params"],
+                **(carry if self.config.injection == "linear" else {}),
+            }
+
+        return jax.eval_shape(init, abstract_tables(1, 1, 1))
+
+    def init(self, seed: int) -> Params:
+        """Fresh float32 parameters."""
+        return initial_values(self.shapes, seed, self.config.zero_init)
 
     def encode(self, params: Params, tables: Tables) -> State:
         """X0: each row's vector, plus its label's embedding if it is in the context."""
@@ -101,16 +115,20 @@ class TabLoop:
         n_context: Int[Array, " B"],
         schedule: Schedule,
         tap: Callable[[State], Any] = lambda state: None,
-    ) -> tuple[State, Any]:
-        """Advances the state through a schedule. Also returns `tap` of it after each step."""
+        cache: KeysValues | None = None,
+    ) -> Run:
+        """Advances the state through a schedule, keeping each application's keys and values.
 
-        def apply_block(block: Params, state: State) -> State:
-            return self.block.apply({"params": block}, state, n_context)
+        With a `cache` of those, one for each block, the state holds queries alone.
+        """
+
+        def apply_block(block: tuple[Params, KeysValues | None], state: State) -> tuple[State, Any]:
+            return self.block.apply({"params": block[0]}, state, n_context, block[1])
 
         remat = self.compute.remat_loops or state.shape[1] > self.compute.remat_rows
         return run_blocks(
             jax.checkpoint(apply_block) if remat else apply_block,
-            params["blocks"],
+            (params["blocks"], cache),
             state,
             schedule,
             inject=lambda state: self.inject(params, state, x0),
@@ -126,7 +144,7 @@ class TabLoop:
         self, params: Params, tables: Tables, schedule: Schedule | None = None
     ) -> Float[Array, "B T C"]:
         """The logits at the end of a schedule, by default after `config.loops` loops."""
-        return self.decode(params, self._from_start(params, tables, schedule, lambda _: None)[0])
+        return self.decode(params, self._from_start(params, tables, schedule, lambda _: None).state)
 
     def readout(self, params: Params, tables: Tables, schedule: Schedule | None = None) -> Readout:
         """The logits and states after every step of a schedule, from one pass."""
@@ -134,11 +152,11 @@ class TabLoop:
         def tap(state: State) -> Readout:
             return Readout(self.decode(params, state), state)
 
-        return self._from_start(params, tables, schedule, tap)[1]
+        return self._from_start(params, tables, schedule, tap).taps
 
     def _from_start(
         self, params: Params, tables: Tables, schedule: Schedule | None, tap: Callable[[State], Any]
-    ) -> tuple[State, Any]:
+    ) -> Run:
         x0 = self.encode(params, tables)
         schedule = Schedule.loops(self.config.loops) if schedule is None else schedule
         return self.run(params, x0, x0, tables.n_context, schedule, tap)

@@ -18,7 +18,9 @@ class Schedule(NamedTuple):
     """
 
     inject: Bool[ArrayLike, " steps"]  # Whether X0 is injected before the step.
-    active: Bool[ArrayLike, " steps"] | None = None  # An inactive step costs nothing. None: all run.
+    active: Bool[ArrayLike, " steps"] | None = (
+        None  # An inactive step costs nothing. None: all run.
+    )
     block: Int[ArrayLike, " steps"] | None = None
 
     @classmethod

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.functions import nearest_rows
-from tabloop_jax.prior.matrices import weights
 from tabloop_jax.prior.kernels import first_minimum, power
+from tabloop_jax.prior.matrices import weights
 from tabloop_jax.prior.padded import Axis, Signal, standardise
 
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tabloop_jax.prior.draws import Draws
-from tabloop_jax.prior.matrices import matrices, unit, weights
 from tabloop_jax.prior.kernels import cosine, first_minimum, materialise, power, rough_power, take
+from tabloop_jax.prior.matrices import matrices, unit, weights
 from tabloop_jax.prior.padded import Axis, Signal, deviation, einsum
 
 QUADRATIC_CHANNELS = 20
@@ -33,7 +33,9 @@ def quadratic(draws: Draws, x: Signal, rows: Axis, inputs: Axis, outputs: Axis) 
     terms = Axis(1 + jnp.minimum(inputs.size, most), 1 + most)
     kept = take(x, draws.permutation("channels", inputs.size, inputs.padded)[:most])
     kept = terms.keep_first(jnp.concatenate([jnp.ones((1, rows.padded)), kept]))
-    forms = jnp.where(terms.live[:, None], matrices(draws["forms"], outputs.padded, terms, terms), 0)
+    forms = jnp.where(
+        terms.live[:, None], matrices(draws["forms"], outputs.padded, terms, terms), 0
+    )
     return einsum("oij,ijr->or", forms, kept[:, None] * kept)
 
 
@@ -80,7 +82,9 @@ def trees(draws: Draws, x: Signal, rows: Axis, inputs: Axis, outputs: Axis, tile
     def add_tile(i: Array, total: Array) -> Array:
         index = i * tile + jnp.arange(tile)
         answers = take(x, channels[index].T) > thresholds[index].T[..., None]
-        leaves = materialise(sum(jnp.where(bit, 2.0**n, 0) for n, bit in enumerate(answers)), rows).astype(jnp.int32)
+        leaves = materialise(
+            sum(jnp.where(bit, 2.0**n, 0) for n, bit in enumerate(answers)), rows
+        ).astype(jnp.int32)
         deep, shallow = (functools.partial(leaf_values, index, n) for n in (MAX_DEPTH, 4))
         values = jax.lax.cond(depth > 4, deep, shallow)
         return total + sum(take(values, leaf * tile + j) for j, leaf in enumerate(leaves))

@@ -76,7 +76,7 @@ def ancestors(edges: Bool[Array, "child parent"]) -> Bool[Array, "node ancestor"
     """The transitive closure, in which a node is its own ancestor."""
     reach = edges | jnp.eye(len(edges), dtype=bool)
     for _ in range((len(edges) - 1).bit_length()):
-        reach = reach.astype(jnp.float32) @ reach.astype(jnp.float32) > 0
+        reach = jnp.any(reach[:, :, None] & reach, axis=1)
     return reach
 
 
@@ -89,7 +89,10 @@ def draw_graph(draws: Draws, features: Axis, max_nodes: int) -> Graph:
         edges = draw_edges(own, nodes)
         subset = own.tagged("subset").integer(1, nodes.size)
         order = own.permutation("order", nodes.size, max_nodes)
-        label, hosts = own.pick("label", nodes.size), order[own.pick("host", subset, features.padded)]
+        label, hosts = (
+            own.pick("label", nodes.size),
+            order[own.pick("host", subset, features.padded)],
+        )
         reach = ancestors(edges)
         above_features = jnp.any(reach[hosts] & features.live[:, None], axis=0)
         graph = Graph(edges, jnp.append(label, hosts), above_features | reach[label])

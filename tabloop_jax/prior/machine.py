@@ -47,7 +47,9 @@ def each(function: Callable[[Array], Any], lanes: Int[Array, " batch"]) -> Any:
     return jax.tree.map(lambda leaf: leaf[None], function(lanes[0]))
 
 
-def put(array: Array, lanes: Int[Array, " batch"], values: Array, start: Array | None = None) -> Array:
+def put(
+    array: Array, lanes: Int[Array, " batch"], values: Array, start: Array | None = None
+) -> Array:
     """Writes each lane's value, from `start` along its first axis. Unused places are dropped."""
     index = lanes[:, None] if start is None else jnp.stack([lanes, start], axis=1)
     if len(lanes) == 1 and start is not None:

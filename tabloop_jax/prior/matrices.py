@@ -46,7 +46,9 @@ def weighted(draws: Draws, stack: int, outputs: Axis, inputs: Axis) -> Matrices:
 def spectral(draws: Draws, stack: int, outputs: Axis, inputs: Axis) -> Matrices:
     """G diag(weights) G', whose singular values decay."""
     inner = Axis(jnp.minimum(outputs.size, inputs.size), min(outputs.padded, inputs.padded))
-    left = gaussian(draws["left"], stack, outputs, inner) * weights(draws["weights"], inner, stack, 1)
+    left = gaussian(draws["left"], stack, outputs, inner) * weights(
+        draws["weights"], inner, stack, 1
+    )
     return einsum("sok,ski->soi", left, gaussian(draws["right"], stack, inner, inputs))
 
 
@@ -91,7 +93,9 @@ def matrices(draws: Draws, stack: int, outputs: Axis, inputs: Axis) -> Matrices:
     def finish(m: Matrices, name: str) -> Matrices:
         return unit(m + 1e-6 * draws.normal(name, *m.shape), inputs)
 
-    kinds = [functools.partial(kind, draws["plain"], stack, outputs, inputs) for kind in PLAIN_KINDS]
+    kinds = [
+        functools.partial(kind, draws["plain"], stack, outputs, inputs) for kind in PLAIN_KINDS
+    ]
     plain = finish(jax.lax.switch(draws.pick("kind", len(kinds)), kinds), "jitter")
     return jax.lax.cond(
         draws.pick("activate", len(kinds) + 1) == 0,

@@ -52,7 +52,9 @@ def covers_classes(y: Int[Array, " rows"], rows: Axis, n_context: Array) -> Bool
     """Whether the context and the queries hold the same labels, and at least two."""
     is_class = rows.live & (y == jnp.arange(MAX_CLASSES)[:, None])
     is_context = Axis(n_context, rows.padded).live
-    in_context, in_queries = (jnp.any(is_class & part, axis=1) for part in (is_context, ~is_context))
+    in_context, in_queries = (
+        jnp.any(is_class & part, axis=1) for part in (is_context, ~is_context)
+    )
     return jnp.all(in_context == in_queries) & (in_context.sum() >= 2)
 
 

@@ -105,9 +105,7 @@ class Call(NamedTuple):
     families: Array  # It picks among this many.
 
 
-def _family_steps(
-    draws: Draws, family: Array, call: Call, register: int
-) -> list[Instruction]:
+def _family_steps(draws: Draws, family: Array, call: Call, register: int) -> list[Instruction]:
     """The steps of any family but the product. They leave the output in `register`."""
     mlp = family == Family.MLP
     layers = jnp.where(mlp, draws.tagged("layers").log_integer(1, 3), 0)
@@ -151,7 +149,9 @@ def function_steps(draws: Draws, call: Call, memory: Memory) -> Int[Array, "step
     first, second = draws.pick("factors", CHEAP_FAMILIES, 2)
     factor = _family_steps(draws["factor"], first, call, memory.factor)
     width = call.outputs
-    multiply = Instruction(Op.MERGE, memory.factor, width, memory.work, width, call.rows, Merge.PRODUCT)
+    multiply = Instruction(
+        Op.MERGE, memory.factor, width, memory.work, width, call.rows, Merge.PRODUCT
+    )
     steps = [
         # A cheap family has no hidden layers and no last activation.
         *(step._replace(op=_when(product, step.op)) for step in (*factor[:2], factor[-2])),
@@ -173,8 +173,12 @@ def node_calls(
     n = len(graph.needed)
     root = ~graph.edges.any(axis=1)
     aggregates = ~root & draws.coin("aggregate", n)
-    wanted = graph.needed[:, None] & jnp.where(aggregates[:, None], graph.edges, jnp.eye(n, dtype=bool))
-    slot = jnp.searchsorted(jnp.cumsum(wanted.ravel()), jnp.arange(limit), side="right", method="scan")
+    wanted = graph.needed[:, None] & jnp.where(
+        aggregates[:, None], graph.edges, jnp.eye(n, dtype=bool)
+    )
+    slot = jnp.searchsorted(
+        jnp.cumsum(wanted.ravel()), jnp.arange(limit), side="right", method="scan"
+    )
     node, parent = jnp.divmod(jnp.minimum(slot, n * n - 1), n)
     first = parent == jnp.argmax(wanted, axis=1)[node]
     joint = jnp.where(root, layout.width, graph.edges @ layout.width)

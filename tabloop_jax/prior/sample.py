@@ -13,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 from tabloop_jax.config import PriorConfig
 from tabloop_jax.prior import graph, postprocess
 from tabloop_jax.prior.draws import Draws
+from tabloop_jax.prior.kernels import take
 from tabloop_jax.prior.machine import Lanes, Task, each, put, run_tasks
 from tabloop_jax.prior.operations import Frame, Operation, Structure, operations
-from tabloop_jax.prior.kernels import take
 from tabloop_jax.prior.padded import Axis
 from tabloop_jax.prior.program import Instruction, Memory, Op, write_program
 from tabloop_jax.tables import Tables
@@ -129,14 +129,18 @@ class _Sampler:
         batch = self.lanes.batch
         tasks = [
             # Wide operations are rare and large, so fewer lanes fill their batch.
-            Task(functools.partial(self._execute, op), min(batch, math.ceil(batch * 32 / op.inputs)))
+            Task(
+                functools.partial(self._execute, op), min(batch, math.ceil(batch * 32 / op.inputs))
+            )
             for op in self.operations
         ]
         tasks += [Task(self._finish, math.ceil(batch / 4)), Task(self._plan, batch)]
         return run_tasks(tasks, lambda state: state.task, state).result
 
     def _first_task(self, table: Array) -> Array:
-        return jnp.where(table < jnp.count_nonzero(self.request.rows), self.plan_task, self.plan_task + 1)
+        return jnp.where(
+            table < jnp.count_nonzero(self.request.rows), self.plan_task, self.plan_task + 1
+        )
 
     def _features(self, table: Array) -> Axis:
         return Axis(self.request.columns[table], self.config.max_columns)
@@ -216,7 +220,9 @@ class _Sampler:
             plan, table = jax.tree.map(lambda leaf: leaf[lane], state.plan), state.table[lane]
             columns, _, layout = plan.structure
             emitted = Memory.of(self.config).columns + jnp.arange(len(columns.width))
-            raw = self._gather(state, lane, jnp.where(columns.cardinality > 0, emitted, layout.slice_start))
+            raw = self._gather(
+                state, lane, jnp.where(columns.cardinality > 0, emitted, layout.slice_start)
+            )
             return postprocess.finish(
                 Draws(*plan.state)["finish"],
                 x=raw[1:],

@@ -88,5 +88,21 @@ def micro_batches(
             yield MicroBatch(step, part, rows, columns)
 
 
+def independent_tables(
+    config: TrainConfig, devices: int, count: int, seed: int, stage: int
+) -> Iterator[MicroBatch]:
+    """Tables that each draw their own shape. Empty ones fill the last micro-batch of a length."""
+    prior, empty = config.prior, Slot(0, Shape(0, 0, 0), 0)
+    rngs = (np.random.default_rng([seed, stage, i]) for i in range(count))
+    slots = [Slot(i, draw_shape(rng, prior), 0) for i, rng in enumerate(rngs)]
+    slots.sort(key=lambda slot: slot.shape.rows)
+    for _, run in itertools.groupby(slots, lambda slot: bucket(slot.shape.rows, prior.padded_rows)):
+        alike = list(run)
+        rows, columns = padded_size(alike, prior)
+        size = devices * tables_per_device(config, devices, rows)
+        for part in chunks(alike + [empty] * (-len(alike) % size), size):
+            yield MicroBatch(0, part, rows, columns)
+
+
 def chunks(slots: Sequence[Slot], size: int) -> Iterator[Sequence[Slot]]:
     return (slots[start : start + size] for start in range(0, len(slots), size))

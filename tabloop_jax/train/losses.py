@@ -32,7 +32,9 @@ def cross_entropy(logits: Float[Array, "B T C"], tables: Tables) -> Float[Array,
     return query_mean(per_row, tables.is_query)
 
 
-def latent_consistency(state: State, after: State, is_query: Bool[Array, "B T"]) -> Float[Array, " B"]:
+def latent_consistency(
+    state: State, after: State, is_query: Bool[Array, "B T"]
+) -> Float[Array, " B"]:
     """Eq. 6: how far one more loop moves a query's state, relative to its size."""
     target = jax.lax.stop_gradient(state)
     change = jnp.sum((after - target) ** 2, axis=-1)
@@ -51,12 +53,12 @@ def truncated_loops(
     if depth.max_loops > tail:
         frozen_params, frozen_x0 = jax.lax.stop_gradient((params, x0))
         schedule = Schedule.loops(head, length=depth.max_loops - tail)
-        frozen, _ = model.run(frozen_params, frozen_x0, frozen_x0, n_context, schedule)
+        frozen = model.run(frozen_params, frozen_x0, frozen_x0, n_context, schedule).state
         state = jnp.where(head > 0, frozen, x0)
     # A fixed depth needs no branch around each loop.
     fixed = depth.min_loops >= tail
     count, length = (tail, None) if fixed else (k - head, tail)
-    return model.run(params, state, x0, n_context, Schedule.loops(count, length, head > 0))[0]
+    return model.run(params, state, x0, n_context, Schedule.loops(count, length, head > 0)).state
 
 
 def objective(
@@ -68,6 +70,8 @@ def objective(
     supervised = cross_entropy(model.decode(params, state), tables)
     consistency = jnp.zeros_like(supervised)
     if depth.extra_loops:
-        after, _ = model.run(params, state, x0, tables.n_context, Schedule.loops(1, resumed=True))
+        after = model.run(
+            params, state, x0, tables.n_context, Schedule.loops(1, resumed=True)
+        ).state
         consistency = latent_consistency(state, after, tables.is_query)
     return Losses(supervised + depth.consistency_weight * consistency, supervised, consistency)

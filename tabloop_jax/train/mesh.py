@@ -1,6 +1,5 @@
 """The one-axis data mesh, and compiling for it ahead of need."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tabloop_jax.tables import Tables
+from tabloop_jax.runtime import usable_cores
 
 AXIS = "data"
 SPLIT = PartitionSpec(AXIS)
@@ -31,17 +30,11 @@ def place(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
     return jax.device_put(tree, NamedSharding(mesh, spec))
 
 
-def abstract_tables(count: int, rows: int, columns: int) -> Tables:
-    x = jax.ShapeDtypeStruct((count, rows, columns), np.float32)
-    y, size = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((count, rows), (count,)))
-    return Tables._make([x, y, size, size, size])
-
-
 class Compiler:
     """Compiles each program once, several at a time, starting before they are needed."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+        self._pool = ThreadPoolExecutor(min(8, usable_cores()))
         self._programs: dict[Hashable, Future] = {}
 
     def request(self, name: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Future:

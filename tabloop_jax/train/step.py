@@ -17,10 +17,10 @@ from jaxtyping import Array, Bool, Float, Int
 from tabloop_jax.config import TrainConfig
 from tabloop_jax.model import Params, TabLoop
 from tabloop_jax.model.block import qassmax_signal
-from tabloop_jax.tables import Tables
+from tabloop_jax.tables import Tables, abstract_tables
 from tabloop_jax.train.batching import MicroBatch
 from tabloop_jax.train.losses import Losses, objective
-from tabloop_jax.train.mesh import AXIS, SPLIT, WHOLE, Compiler, abstract_tables, place, sharded
+from tabloop_jax.train.mesh import AXIS, SPLIT, WHOLE, Compiler, place, sharded
 from tabloop_jax.train.optimizer import make_optimizer, rate_multiplier
 
 
@@ -51,9 +51,10 @@ def training_model(config: TrainConfig, rows: int) -> TabLoop:
     return TabLoop(config.model, config.compute, None if config.saved_tables else bound)
 
 
-def initial_state(config: TrainConfig, key: Array) -> TrainState:
-    params = TabLoop(config.model).init(key)
-    return TrainState(params, make_optimizer(config.optim).init(params))
+def initial_state(config: TrainConfig, params: Params) -> TrainState:
+    """These weights, with a fresh optimiser: all of its state starts at zero."""
+    shapes = jax.eval_shape(make_optimizer(config.optim).init, params)
+    return TrainState(params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
 
 def accumulate(
@@ -75,14 +76,20 @@ def update(
 ) -> tuple[TrainState, Totals, StepMetrics]:
     """Applies the step, unless any of it is not finite. Also returns the totals, reset to zero."""
     gradients, losses = jax.lax.psum(jax.tree.map(lambda x: x[0], totals), AXIS)
-    updates, optimizer = make_optimizer(config.optim).update(gradients, state.optimizer, state.params)
+    updates, optimizer = make_optimizer(config.optim).update(
+        gradients, state.optimizer, state.params
+    )
     multiplier = rate_multiplier(step, config.steps, config.optim)
     params = optax.tree.add_scale(state.params, multiplier, updates)
     norm = optax.tree.norm(gradients)
     finite = jnp.isfinite(losses.loss + norm + optax.tree.sum(params))
     state = optax.tree.where(finite, TrainState(params, optimizer), state)
     signal = qassmax_signal(jax.tree.map(lambda x: x[0], state.params["blocks"]))
-    return state, optax.tree.zeros_like(totals), StepMetrics(finite, losses, norm, multiplier, signal)
+    return (
+        state,
+        optax.tree.zeros_like(totals),
+        StepMetrics(finite, losses, norm, multiplier, signal),
+    )
 
 
 class Stepper:
@@ -90,7 +97,9 @@ class Stepper:
 
     def __init__(self, config: TrainConfig, mesh: Mesh, compiler: Compiler) -> None:
         self.config, self.mesh, self.compiler = config, mesh, compiler
-        self._state = jax.eval_shape(functools.partial(initial_state, config), jax.random.key(0))
+        self._state = jax.eval_shape(
+            functools.partial(initial_state, config), TabLoop(config.model).shapes
+        )
         scalar = jax.ShapeDtypeStruct((), np.float32)
         zeros = jax.tree.map(
             lambda x: np.zeros((mesh.size, *x.shape), x.dtype),
@@ -144,7 +153,9 @@ class Stepper:
     ) -> tuple[TrainState, StepMetrics]:
         for batch, tables in batches:
             k = np.array([slot.loops for slot in batch.slots], np.int32)
-            self._totals = self.prepare(batch, config).result()(state.params, self._totals, tables, k)
+            self._totals = self.prepare(batch, config).result()(
+                state.params, self._totals, tables, k
+            )
         apply = self.prepare_update().result()
         state, self._totals, metrics = apply(state, self._totals, np.int32(step))
         return state, jax.device_get(metrics)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from tabloop_jax import checkpoint
 from tabloop_jax.config import TrainConfig, differences
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.model import Params
+from tabloop_jax.model import Params, TabLoop
 from tabloop_jax.train import batching, workdir
 from tabloop_jax.train.batching import MicroBatch
 from tabloop_jax.train.flops import training_flops
@@ -69,7 +69,7 @@ def train(config: TrainConfig, path: Path | str, mesh: Mesh | None = None) -> Pa
         stack.enter_context(workdir.claim(path, config))
         saved = checkpoint.read_latest(path) if checkpoint.saved_steps(path) else None
         if saved and saved.step == config.steps:
-            logging.info("%s has finished its %d steps", path, config.steps)
+            tqdm.write(f"{path} has finished its {config.steps} steps")
             return saved.params
         start = saved.step if saved else 0
         saver = checkpoint.Saver(path, start, config.keep_checkpoints)
@@ -157,13 +157,13 @@ class _Run:
         return [program for program in dict.fromkeys(programs) if program]
 
     def _begin(self, inherited: Params | None) -> TrainState:
-        state = jax.jit(initial_state, static_argnums=0)(self.config, jax.random.key(self.config.seed))
-        state = place(state._replace(params=inherited or state.params), self.mesh, WHOLE)
+        params = inherited or TabLoop(self.config.model).init(self.config.seed)
+        state = place(initial_state(self.config, params), self.mesh, WHOLE)
         self._save(0, state)  # So that even the first real checkpoint has one to fall back to.
         return state
 
     def _resume(self, saved: checkpoint.Checkpoint) -> TrainState:
-        logging.info("resuming from step %d", saved.step)
+        tqdm.write(f"resuming from step {saved.step}")
         self.progress = Progress(**saved.progress)
         optimizer = import_state(self.config.optim, saved.params, saved.optimizer)
         return place(TrainState(saved.params, optimizer), self.mesh, WHOLE)

@@ -1,0 +1,98 @@
+"""Figures, drawn from saved results."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.feature_selection import mutual_info_classif
+
+from tabloop_jax.config import DepthConfig
+from tabloop_jax.files import replacing
+from tabloop_jax.tables import HostTable
+
+_TITLES = {"roc_auc": "ROC AUC", "log_loss": "Log loss", "accuracy": "Accuracy"}
+_NAMED_LINES = 10  # With more datasets than this, their lines are grey and have no legend.
+_GALLERY = 24
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=120)
+
+
+def depth_sweep(results: pd.DataFrame, depth: DepthConfig, path: Path) -> None:
+    """Each score against the loop count: the mean above, and each dataset's change below."""
+    figure = Figure(figsize=(12, 6.5), layout="constrained")
+    named = results["dataset"].nunique() <= _NAMED_LINES
+    columns = figure.subplots(2, len(_TITLES), sharex=True).T
+    for (top, bottom), (metric, title) in zip(columns, _TITLES.items(), strict=True):
+        table = results.pivot_table(metric, "loops", "dataset", sort=False)
+        top.plot(table.mean(axis=1), "o-", color="black")
+        top.set_title(f"{title}, mean of {table.shape[1]} tables")
+        top.ticklabel_format(useOffset=False)
+        lines = bottom.plot(
+            table - table.iloc[0], ".-", **({} if named else {"color": "grey", "alpha": 0.5})
+        )
+        bottom.set(
+            title="Change from one loop, by table", xlabel="Loops (shaded: seen in training)"
+        )
+        bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        for axes in (top, bottom):
+            axes.axvspan(
+                depth.min_loops, min(depth.max_loops, len(table)), color="tab:blue", alpha=0.08
+            )
+    if named:
+        legend = figure.legend(
+            lines, table.columns, loc="outside lower center", ncols=5, frameon=False
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    _save(figure, path)
+
+
+def training(metrics: Sequence[dict[str, Any]], path: Path) -> None:
+    """The training loss, and the held-out log loss at a few loop counts."""
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    steps = [line for line in metrics if "loss" in line]
+    for name, style in (("loss", {"alpha": 0.3, "marker": "."}), ("smoothed_loss", {})):
+        x, y = [line["step"] for line in steps], [line[name] for line in steps]
+        left.plot(x, y, color="tab:blue", label=name.replace("_", " "), **style)
+    left.set(title="Training", xlabel="Step")
+    left.legend(frameon=False)
+    scored = [line for line in metrics if "heldout_log_loss" in line]
+    heldout = pd.DataFrame(
+        {line["step"]: line["heldout_log_loss"] for line in scored}, dtype=float
+    ).T
+    shown = [k for k in heldout if int(k) in (1, 2, 3, 4, 6, 8, 12, 16, 32)]
+    for k, colour in zip(shown, colormaps["viridis"](np.linspace(0, 0.9, len(shown))), strict=True):
+        right.plot(heldout[k], "o-", color=colour, label=k, markersize=4)
+    right.set(title="Log loss on held-out prior tables", xlabel="Step")
+    if shown:
+        right.legend(title="Loops", frameon=False)
+    _save(figure, path)
+
+
+def gallery(tables: Sequence[HostTable], path: Path) -> None:
+    """The two columns of each table that say most about its label, coloured by class."""
+    tables = tables[:_GALLERY]
+    across = min(6, len(tables))
+    down = math.ceil(len(tables) / across)
+    figure = Figure(figsize=(2.4 * across, 2.4 * down), layout="constrained")
+    rng = np.random.default_rng(0)
+    for i, (x, y, _) in enumerate(tables, start=1):
+        x, y = x[:1024], y[:1024]
+        best = np.resize(np.argsort(-mutual_info_classif(x, y, random_state=0)), 2)
+        # Categories are jittered, so that their rows do not hide each other.
+        jitter = [0.06 * np.ptp(column) * (len(np.unique(column)) <= 10) for column in x.T[best]]
+        points = x[:, best] + jitter * rng.uniform(-1, 1, (len(x), 2))
+        axes = figure.add_subplot(down, across, i, xticks=[], yticks=[])
+        axes.scatter(*points.T, c=colormaps["tab10"](y), s=5, linewidths=0)
+        axes.set_title(f"{x.shape[1]} columns, {len(np.unique(y))} classes", fontsize=9)
+    _save(figure, path)

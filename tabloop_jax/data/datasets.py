@@ -1,0 +1,55 @@
+"""Real classification datasets, read ahead through Grain."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import grain
+import pandas as pd
+from sklearn import datasets
+
+from tabloop_jax.data.table_files import is_parquet, read_labelled
+from tabloop_jax.errors import TabLoopError
+
+BUNDLED = ("iris", "wine", "breast_cancer", "digits")  # They come with scikit-learn.
+TARGET = "target"
+
+
+class Dataset(NamedTuple):
+    name: str
+    x: pd.DataFrame
+    y: pd.Series
+
+
+def find_datasets(source: str) -> list[str | Path]:
+    """The CSV and Parquet files of a folder, or comma-separated names out of BUNDLED."""
+    if set(names := source.split(",")) <= set(BUNDLED):
+        return list(names)
+    files = [
+        p for p in sorted(Path(source).glob("*")) if is_parquet(p) or p.suffix.lower() == ".csv"
+    ]
+    if not files:
+        raise TabLoopError(
+            f"{source!r} is neither a folder with CSV or Parquet files, nor names out of "
+            f"{', '.join(BUNDLED)}"
+        )
+    return list(files)
+
+
+def load_dataset(source: str | Path) -> Dataset:
+    if isinstance(source, Path):
+        return Dataset(source.stem, *read_labelled(source, TARGET))
+    return Dataset(source, *getattr(datasets, f"load_{source}")(return_X_y=True, as_frame=True))
+
+
+def read_datasets(sources: list[str | Path]) -> Iterable[Dataset | TabLoopError]:
+    """Loads the next dataset while one is in use. One that cannot be read arrives as its error."""
+
+    def load(source: str | Path) -> Dataset | TabLoopError:
+        try:
+            return load_dataset(source)
+        except TabLoopError as error:
+            return error
+
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=1)
+    return grain.MapDataset.source(sources).map(load).to_iter_dataset(options)

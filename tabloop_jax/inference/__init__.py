@@ -1,0 +1,1 @@
+"""From a real table to predictions. docs/prediction.md is the guide."""

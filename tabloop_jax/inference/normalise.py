@@ -1,0 +1,108 @@
+"""TabICLv2's numeric chain, fitted on the context alone and computed in float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import optimize, special
+
+Matrix = Float[np.ndarray, "rows columns"]
+Row = Float[np.ndarray, " columns"]
+
+_POWER_ROWS = 20_000  # Yeo-Johnson exponents are fitted on at most this many evenly spaced rows.
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    """Drops constant columns, fills gaps with the mean, and scales to deviation 1 within +-100."""
+
+    kept: Int[np.ndarray, " columns"]
+    unit: Row  # A power of two near each column's largest value, so that no square overflows.
+    mean: Row
+    deviation: Row
+
+    @classmethod
+    def fit(cls, x: Matrix) -> "Standardiser":
+        low, high = np.fmin.reduce(x), np.fmax.reduce(x)
+        kept = np.flatnonzero(low < high)
+        unit = np.ldexp(0.5, np.frexp(np.maximum(-low, high)[kept])[1])
+        x = x[:, kept] / unit
+        mean = np.nanmean(x, axis=0)
+        return cls(kept, unit, mean, np.sqrt(np.nansum((x - mean) ** 2, axis=0) / len(x)))
+
+    def __call__(self, x: Matrix) -> Matrix:
+        with np.errstate(over="ignore"):
+            z = (x[:, self.kept] / self.unit - self.mean) / self.deviation
+        return np.nan_to_num(np.clip(z, -100, 100, out=z), copy=False)
+
+
+def yeo_johnson(z: np.ndarray, exponent: np.ndarray | float) -> np.ndarray:
+    power = np.where(z >= 0, exponent, 2 - exponent)
+    return np.sign(z) * np.minimum(special.boxcox1p(np.abs(z), power), 1e100)
+
+
+def best_exponent(z: Float[np.ndarray, " rows"]) -> float:
+    """The Yeo-Johnson exponent under which a column is likeliest to be Gaussian."""
+    values, counts = np.unique(z[:: -(-len(z) // _POWER_ROWS)], return_counts=True)
+    share = counts / counts.sum()
+    jacobian = share @ (np.sign(values) * np.log1p(np.abs(values)))
+
+    def cost(exponent: float) -> float:
+        output = yeo_johnson(values, exponent)
+        return 0.5 * np.log(share @ (output - share @ output) ** 2 + 1e-300) - exponent * jacobian
+
+    return optimize.fminbound(cost, -100, 100, xtol=1e-5) if len(values) > 1 else 1.0
+
+
+@dataclass(frozen=True)
+class PowerTransform:
+    exponent: Row
+    mean: Row
+    deviation: Row
+
+    @classmethod
+    def fit(cls, z: Matrix) -> "PowerTransform":
+        exponent = np.array([best_exponent(column) for column in z.T])
+        output = yeo_johnson(z, exponent)
+        return cls(exponent, output.mean(axis=0), np.maximum(output.std(axis=0), 1e-100))
+
+    def __call__(self, z: Matrix) -> Matrix:
+        return (yeo_johnson(z, self.exponent) - self.mean) / self.deviation
+
+
+@dataclass(frozen=True)
+class OutlierSoftener:
+    """Beyond 4 deviations, as measured without the values beyond 4, growth is logarithmic."""
+
+    low: Row
+    high: Row
+
+    @classmethod
+    def fit(cls, v: Matrix) -> "OutlierSoftener":
+        def band(counted: np.ndarray | bool) -> tuple[Row, Row]:
+            deviation = np.maximum(v.std(axis=0, ddof=1, where=counted), 1e-6)
+            return v.mean(axis=0, where=counted), 4 * deviation
+
+        centre, reach = band(True)
+        centre, reach = band(np.abs(v - centre) <= reach)
+        return cls(centre - reach, centre + reach)
+
+    def __call__(self, v: Matrix) -> Matrix:
+        v = np.maximum(v, self.low - np.log1p(np.abs(v)))
+        return np.minimum(v, self.high + np.log1p(np.abs(v)))
+
+
+@dataclass(frozen=True)
+class Normaliser:
+    """What one ensemble member does to standardised columns."""
+
+    power: PowerTransform | None
+    soften: OutlierSoftener
+
+    @classmethod
+    def fit(cls, z: Matrix, use_power: bool) -> "Normaliser":
+        power = PowerTransform.fit(z) if use_power else None
+        return cls(power, OutlierSoftener.fit(power(z) if power else z))
+
+    def __call__(self, z: Matrix) -> Float[np.ndarray, "rows columns"]:
+        return self.soften(self.power(z) if self.power else z).astype(np.float32)

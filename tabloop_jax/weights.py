@@ -1,0 +1,111 @@
+"""Trained models: loading one from any supported source, and the portable model file.
+
+A model file is safetensors. Its tensors are the float32 parameters, named by their paths, and its
+metadata key "tabloop_jax" holds JSON: `format_version`, the model's `config`, and its `origin`.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from tabloop_jax import tabicl_import
+from tabloop_jax.config import ModelConfig, from_dict
+from tabloop_jax.errors import TabLoopError, check_version
+from tabloop_jax.files import replacing
+from tabloop_jax.model import Params, TabLoop
+
+FORMAT_VERSION = 1
+BUNDLED = Path(__file__).with_name("bundled") / "classifier.safetensors"
+TABICL_V2 = "tabicl-v2"
+_METADATA_KEY = "tabloop_jax"
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A model's config and parameters, in host memory."""
+
+    config: ModelConfig
+    params: Params = dataclasses.field(repr=False)
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        expected, found = _flat(TabLoop(self.config).shapes), _flat(self.params)
+        for name in sorted(expected.keys() | found.keys()):
+            shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
+            if shapes[0] != shapes[1]:
+                raise TabLoopError("{} is {}, where the config needs {}".format(name, *shapes))
+
+    @functools.cached_property
+    def on_device(self) -> Params:
+        return jax.device_put(self.params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"config": self.config, "params": self.params, "origin": self.origin}
+
+    def save(self, path: Path | str) -> None:
+        """Writes a model file."""
+        config = dataclasses.asdict(self.config)
+        record = {"format_version": FORMAT_VERSION, "config": config, "origin": self.origin}
+        tensors = {k: np.ascontiguousarray(v, np.float32) for k, v in _flat(self.params).items()}
+        with replacing(Path(path)) as temporary:
+            temporary.write_bytes(
+                safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(record)})
+            )
+
+
+def load_weights(source: str | os.PathLike | None = None, rope: str | None = None) -> Weights:
+    """Loads a workdir, a model file, a TabICLv2 `.ckpt`, "tabicl-v2", or else the bundled model.
+
+    A source is read once, and again only after it changes.
+    """
+    if source == TABICL_V2:
+        source = _download_once()
+    path = Path(BUNDLED if source is None else source).expanduser().absolute()
+    if not path.exists():
+        raise TabLoopError(f"there is no checkpoint at {path}")
+    watched = [path, *sorted(path.glob("checkpoints/*"))]
+    return _read(
+        path, rope, tuple((p.name, p.stat().st_mtime_ns, p.stat().st_size) for p in watched)
+    )
+
+
+_download_once = functools.cache(tabicl_import.download)
+
+
+@functools.lru_cache(maxsize=4)
+def _read(path: Path, rope: str | None, _stamp: tuple) -> Weights:
+    if path.is_dir():
+        from tabloop_jax import checkpoint  # Orbax takes seconds to import.
+
+        saved = checkpoint.load(path)
+        # Local paths stay out of a file that is made for sharing.
+        recipe = {**dataclasses.asdict(saved.config), "init_from": "", "saved_tables": ""}
+        origin = {"step": saved.step, "flops": saved.progress["flops"], "recipe": recipe}
+        return Weights(saved.config.model, saved.params, origin)
+    if path.suffix.lower() in (".ckpt", ".pt", ".pth"):
+        return Weights(*tabicl_import.read_checkpoint(path, rope), {"tabicl": path.name})
+    return _read_model_file(path)
+
+
+def _read_model_file(path: Path) -> Weights:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            record = json.loads(file.metadata()[_METADATA_KEY])
+            check_version(path, record["format_version"], FORMAT_VERSION)
+            params = traverse_util.unflatten_dict(file.get_tensors(), sep="/")
+        return Weights(from_dict(ModelConfig, record["config"]), params, record["origin"])
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise TabLoopError(f"{path} is not a whole Tab-Loop model file ({error})") from error
+
+
+def _flat(params: Params) -> dict[str, Any]:
+    return traverse_util.flatten_dict(params, sep="/")

@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tabloop_jax import TabLoopClassifier, cli, load_weights
+from tests.helpers import DATA
+
+RNG = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "amount": np.round(RNG.normal(1500, 900, 120), 2),
+        "note": RNG.choice(["plain", "a, b; c", 'two\nlines "quoted"', "é"], 120),
+        "day": pd.date_range("2024-01-01", periods=120),
+        "count": RNG.integers(9, size=120),
+    }
+)
+TABLE["y"] = np.where(TABLE["amount"] > 1500, "007", "NA")
+TABLE.loc[[3, 104], "amount"] = np.nan
+
+
+def plain(table, **options):
+    return table.to_csv(index=False, **options)
+
+
+def grouped(table):
+    return plain(table.assign(amount=table["amount"].map("${:,.2f}".format, na_action="ignore")))
+
+
+STYLES = {
+    "plain": plain,
+    "european": lambda t: plain(t, sep=";", decimal=",", date_format="%d.%m.%Y"),
+    "windows": lambda t: "\ufeff" + plain(t, lineterminator="\r\n", date_format="%m/%d/%Y"),
+    "tabs and markers": lambda t: plain(t, sep="\t", na_rep="N/A"),
+    "title": lambda t: "Customers in 2024\n\n" + plain(t),
+    "padded title and empty rows": lambda t: "Customers,,,,\n,,,,\n" + plain(t) + ",,,,\n\n",
+    "upper-case, reordered header": lambda t: plain(
+        t.rename(columns=str.upper)[["COUNT", "Y", "DAY", "NOTE", "AMOUNT"]]
+    ),
+    "saved index": lambda t: t.to_csv(),
+    "currency": grouped,
+}
+
+
+def predict(folder, train, test, *extra):
+    (folder / "train.csv").write_bytes(train.encode() if isinstance(train, str) else train)
+    (folder / "test.csv").write_bytes(test.encode())
+    paths = [f"--{name}={folder / name}.csv" for name in ("train", "test", "output")]
+    return cli.main(["predict", *paths, "--target=y", *extra])
+
+
+@pytest.fixture(scope="module")
+def expected():
+    x = TABLE.drop(columns="y")
+    return TabLoopClassifier().fit(x[:100], TABLE["y"][:100]).predict_proba(x[100:])
+
+
+def check(output, expected):
+    assert list(output) == ["y", "proba_007", "proba_NA"]
+    np.testing.assert_allclose(output.iloc[:, 1:], expected, atol=1e-5)
+    assert list(output["y"]) == [["007", "NA"][i] for i in expected.argmax(axis=1)]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_files_as_people_save_them(tmp_path, expected, style):
+    write = STYLES[style]
+    train = plain if style.startswith("upper") else write
+    assert predict(tmp_path, train(TABLE[:100]), write(TABLE[100:])) == 0
+    check(pd.read_csv(tmp_path / "output.csv", dtype={"y": str}, keep_default_na=False), expected)
+
+
+def test_parquet_beside_csv(tmp_path, expected):
+    TABLE[:100].to_parquet(train := tmp_path / "train [1].parquet")
+    (test := tmp_path / "test [1].csv").write_text(plain(TABLE[100:].drop(columns="y")), "utf-8")
+    output = tmp_path / "new" / "out.parquet"
+    assert not cli.main(
+        ["predict", f"--train={train}", f"--test={test}", "--target=y", f"--output={output}"]
+    )
+    check(pd.read_parquet(output), expected)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "message"),
+    [
+        ("a,b\n1,2\n", "a\n1\n", "no column 'y'; it has 'a', 'b'"),
+        ("a,b,y\n1,2,p\n", "a\n1\n", "no column 'b'"),
+        ("a,y\n1,p\n2,\n", "a\n1\n", "'y' is empty in data row 2"),
+        ("a,a,y\n1,2,p\n", "a\n1\n", "more than one column named 'a'"),
+        ("a;y\n1,234;p\n2,500;q\n", "a\n1\n", "'1,234' could have a decimal comma"),
+        ("a,y\n01/02/2024,p\n03/04/2024,q\n", "a\n1\n", "day first or month first"),
+        ("a,y\n", "a\n1\n", "has no rows"),
+        ("", "a\n1\n", "train.csv"),
+        ("a,y\né,p\n".encode("utf-16"), "a\n1\n", "UTF-8"),
+        ("a,y\n1,p\n2,q,extra\n3,p\n", "a\n1\n", "train.csv"),
+        (plain(TABLE[4:100].assign(y=TABLE["amount"])), plain(TABLE), "'y' looks continuous"),
+    ],
+    ids=range(11),
+)
+def test_errors_are_one_line_and_lose_nothing(tmp_path, capsys, train, test, message):
+    (tmp_path / "output.csv").write_text("earlier")
+    assert predict(tmp_path, train, test) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and (tmp_path / "output.csv").read_text() == "earlier"
+
+
+def test_an_input_is_never_overwritten(tmp_path, capsys):
+    (tmp_path / "output.csv").symlink_to(tmp_path / "test.csv")
+    assert predict(tmp_path, plain(TABLE), "kept") == 1
+    assert (
+        "also an input" in capsys.readouterr().err and (tmp_path / "test.csv").read_text() == "kept"
+    )
+
+
+def test_evaluate(tmp_path, capsys):
+    (tmp_path / "table.csv").write_text(plain(TABLE), "utf-8")
+    assert not cli.main(
+        ["evaluate", f"--data={tmp_path / 'table.csv'}", "--target=y", "--max-loops=4"]
+    )
+    lines = capsys.readouterr().out.splitlines()[2:-1]
+    assert [line[:11] for line in lines] == [
+        *(f"Tab-Loop, {k}" for k in range(1, 5)),
+        "gradient bo",
+    ]
+    assert all(float(line.split()[-4]) > 0.9 for line in lines)
+
+
+def test_export(tmp_path):
+    output = tmp_path / "model.safetensors"
+    assert not cli.main(["export", f"--checkpoint={DATA / 'checkpoint_v1'}", f"--output={output}"])
+    exported, original = load_weights(output), load_weights(DATA / "checkpoint_v1")
+    assert exported.config == original.config and exported.origin["step"] == 2
+    np.testing.assert_array_equal(
+        exported.params["encoder"]["cls"], original.params["encoder"]["cls"]
+    )

@@ -1,0 +1,82 @@
+"""`python -m experiments...`, as real processes."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+from tabloop_jax.train.metrics import read_metrics
+from tests.helpers import ROOT
+
+SMOKE = "--config=experiments/configs/smoke.py"
+
+
+def start(module, *arguments):
+    command = [sys.executable, "-m", f"experiments.{module}", *arguments]
+    return subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=400)
+    assert process.returncode == status and "Traceback" not in output, output
+    return output
+
+
+def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    settings = (SMOKE, "--config.steps=60")
+    output = finish(start("launch", *settings, f"--workdir={unbroken}", "--sweep=iris"))
+    sweep = pd.read_csv(unbroken / "depth_sweep.csv")
+    assert list(sweep["loops"]) == [1, 2, 3, 4] and f"{sweep['roc_auc'][3]:.4f}" in output
+    assert all(imread(unbroken / name).std() > 0.05 for name in ("depth_sweep.png", "training.png"))
+
+    process = start("launch", *settings, f"--workdir={broken}", "--sweep=")
+    try:
+        # Step 15's line is written just before its checkpoint, so the kill lands near a save.
+        while process.poll() is None and not any(
+            line["step"] >= 15 for line in read_metrics(broken)
+        ):
+            time.sleep(0.005)
+    finally:
+        process.kill()
+    process.communicate()
+    assert 15 <= read_metrics(broken)[-1]["step"] < 60
+    assert "resuming" in finish(start("launch", *settings, f"--workdir={broken}", "--sweep="))
+
+    expected, actual = (
+        [{**line, "tables_per_second": 0} for line in read_metrics(p)] for p in (unbroken, broken)
+    )
+    assert actual == expected
+    assert [line["step"] for line in actual if "loss" in line] == list(range(1, 61))
+    assert [line["step"] for line in actual if "heldout_log_loss" in line] == list(
+        range(10, 61, 10)
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--config.stepz=3", "stepz"),
+        ("--config.log_every=0", "log_every"),
+        ("--sweep=nowhere", "nowhere"),
+    ],
+)
+def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named):
+    assert named in finish(start("launch", SMOKE, flag, f"--workdir={tmp_path / 'run'}"), status=1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_sampling_the_prior(tmp_path):
+    finish(
+        start("sample_prior", SMOKE, "--tables=9", f"--output={tmp_path / 'tables.npz'}", "--plot")
+    )
+    with np.load(tmp_path / "tables.npz") as saved:
+        assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
+        assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
+    assert imread(tmp_path / "tables.png").std() > 0.05

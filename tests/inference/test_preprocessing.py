@@ -1,0 +1,49 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.preprocessing import PowerTransformer
+
+from tabloop_jax.inference import members, normalise, sizes
+
+
+def test_the_power_transform_matches_scikit_learn():
+    rng = np.random.default_rng(0)
+    x = np.column_stack(
+        [rng.lognormal(size=300), -rng.exponential(size=300), rng.random(300) < 0.3]
+    )
+    z = normalise.Standardiser.fit(x[:200])(x)
+    expected = PowerTransformer().fit(z[:200]).transform(z)
+    np.testing.assert_allclose(normalise.PowerTransform.fit(z[:200])(z), expected, atol=1e-4)
+
+
+def test_a_rare_indicator_is_softened():
+    x = (np.arange(1000) < 10)[:, None] * 1.0
+    z = normalise.Standardiser.fit(x)(x)
+    assert round(z.max(), 2) == 9.95
+    assert round(float(normalise.Normaliser.fit(z, use_power=False)(z).max()), 2) == 2.29
+
+
+@given(st.integers(2, 60), st.integers(1, 12), st.integers(2, 12))
+def test_members_are_distinct_and_balanced(count, columns, classes):
+    drawn = members.draw_members(count, columns, classes, np.random.RandomState(0))
+    assert len({(tuple(m.order), m.shift, m.power) for m in drawn}) == min(
+        count, 2 * columns * classes
+    )
+    assert np.ptp(np.bincount([m.shift for m in drawn[::2]], minlength=classes)) <= 1
+    square = np.array([m.order for m in drawn[::2][:columns]])
+    assert all(sorted(row) == list(range(columns)) for row in square)
+    assert all(len(set(position)) == len(square) for position in square.T)
+
+
+@given(st.integers(2, 1200))
+def test_digits_and_trees_tell_all_classes_apart(classes):
+    digits = members.label_digits(np.arange(classes), classes)
+    assert digits.max() < 10 and len(np.unique(digits.T, axis=0)) == classes
+    tree = list(members.class_tree(np.arange(classes)))
+    assert max(map(len, tree)) <= 10
+    assert [g[0] for node in tree for g in node if len(g) == 1] == list(range(classes))
+
+
+@given(st.integers(512, sizes.MAX_ROWS))
+def test_padding_stays_under_a_quarter(rows):
+    assert rows <= sizes.padded_rows(rows) < 1.25 * rows
