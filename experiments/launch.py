@@ -10,51 +10,37 @@ from pathlib import Path
 
 from absl import flags
 
-from experiments import command, plots
+from experiments import command
 from tabloop_jax import runtime
-from tabloop_jax.config import TrainConfig
-from tabloop_jax.data.datasets import BUNDLED, find_datasets
-from tabloop_jax.data.table_files import write_table
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.evaluation.depth_sweep import depth_sweep
-from tabloop_jax.evaluation.scores import METRICS
-from tabloop_jax.train.metrics import read_metrics
-from tabloop_jax.train.trainer import train
 
 read_config = command.define_config(str(Path(__file__).with_name("configs") / "quick.py"))
 WORKDIR = flags.DEFINE_string("workdir", None, "The folder for this run.", required=True)
 SWEEP = flags.DEFINE_string(
     "sweep",
-    ",".join(BUNDLED),
+    "iris,wine,breast_cancer,digits",
     "The real tables to score at the end: scikit-learn's by name, or a folder of CSV or Parquet "
     "files with a `target` column. Empty for none.",
 )
-
-
-def report(config: TrainConfig, workdir: Path, sources: list[str | Path]) -> None:
-    results = depth_sweep(workdir, sources, config.scored_loops)
-    write_table(workdir / "depth_sweep.csv", results)
-    plots.depth_sweep(results, config.depth, workdir / "depth_sweep.png")
-    areas = results.pivot_table("roc_auc", "dataset", "loops", sort=False)
-    means = results.groupby("loops")[METRICS].mean().T
-    for title, table in (("ROC AUC", areas), (f"Means over {len(areas)} tables", means)):
-        print(f"\n{title}, by loop count")
-        print(table.rename_axis(None).to_string(float_format="{:.4f}".format))
 
 
 def main() -> None:
     config = read_config()
     if not WORKDIR.value:
         raise TabLoopError("--workdir is empty")
-    sources = find_datasets(SWEEP.value) if SWEEP.value else []
     runtime.use_compile_cache()
-    runtime.tune_cpu_training(config)
+    if config.tune_for_cpu:
+        runtime.tune_for_cpu(config.group_size)
+
+    # These imports start threads, which must come after the tuning.
+    from experiments.report import report
+    from tabloop_jax.data.datasets import find_datasets
+    from tabloop_jax.train.trainer import train
+
+    sources = find_datasets(SWEEP.value) if SWEEP.value else []
     train(config, WORKDIR.value)
-    workdir = Path(WORKDIR.value)
-    plots.training(read_metrics(workdir), workdir / "training.png")
-    if sources:
-        report(config, workdir, sources)
-    print(f"\nThe checkpoints, metrics and plots are in {workdir}")
+    report(config, Path(WORKDIR.value), sources)
+    print(f"\nThe checkpoints, metrics and plots are in {WORKDIR.value}")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ def read(folder: Path) -> Checkpoint:
     try:
         record = json.loads((folder / "record" / "metadata").read_text(encoding="utf-8"))
         check_version(folder, record["format_version"], FORMAT_VERSION)
+        expected = record.pop("checksum")
         with ocp.StandardCheckpointer() as checkpointer:
             arrays = checkpointer.restore(folder.resolve() / "arrays")
     except TabLoopError:
@@ -53,7 +54,7 @@ def read(folder: Path) -> Checkpoint:
     except Exception as error:  # Orbax and TensorStore raise many types, plain Exception included.
         cause = str(error).partition("\n")[0][:200]
         raise DamagedCheckpointError(f"{folder} cannot be read ({cause})") from error
-    if _checksum(arrays) != record["checksum"]:
+    if _checksum(record, arrays) != expected:
         raise DamagedCheckpointError(f"{folder} fails its checksum")
     config = from_dict(TrainConfig, record["config"])
     return Checkpoint(record["step"], config, **arrays, progress=record["progress"])
@@ -96,8 +97,8 @@ class Saver:
             "step": checkpoint.step,
             "config": dataclasses.asdict(checkpoint.config),
             "progress": checkpoint.progress,
-            "checksum": _checksum(arrays),
         }
+        record["checksum"] = _checksum(record, arrays)
         items = {"arrays": ocp.args.StandardSave(arrays), "record": ocp.args.JsonSave(record)}
         self._manager.save(checkpoint.step, args=ocp.args.Composite(**items), force=True)
 
@@ -106,8 +107,8 @@ class Saver:
         self._manager.close()
 
 
-def _checksum(arrays: Any) -> int:
-    total = 0
+def _checksum(record: dict[str, Any], arrays: Any) -> int:
+    total = zlib.crc32(json.dumps(record, sort_keys=True).encode())
     for leaf in jax.tree.leaves(arrays):
         total = zlib.crc32(np.asarray(leaf).tobytes(), total)
     return total

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from tabloop_jax.errors import TabLoopError
 
 if TYPE_CHECKING:
-    import pandas as pd
-
+    from tabloop_jax.data.table_files import Labelled
     from tabloop_jax.inference.classifier import TabLoopClassifier
 
 _MANY_CLASSES = 20
@@ -23,8 +22,8 @@ def predict(args: argparse.Namespace) -> None:
     from tabloop_jax.data.table_files import read_features, write_table
 
     _check_output(args.output, args.train, args.test, args.checkpoint)
-    x, y = _read_training(args.train, args)
-    test = read_features(args.test, x.columns, args.decimal)
+    x, y, _ = training = _read_training(args.train, args)
+    test = read_features(args.test, training, args.decimal)
     classifier = _classifier(args, args.n_loops).fit(x, y)
     proba, classes = classifier.predict_proba(test), classifier.classes_
     prefix = "proba_" if all(f"proba_{label}" != y.name for label in classes) else "probability_"
@@ -40,7 +39,7 @@ def evaluate(args: argparse.Namespace) -> None:
 
     if args.folds < 2:
         raise TabLoopError(f"--folds must be at least 2, not {args.folds}")
-    x, y = _read_training(args.data, args)
+    x, y, _ = _read_training(args.data, args)
     config = load_weights(args.checkpoint).config
     usual = 1 if config.untied else 2 * config.loops
     loops = usual if args.max_loops is None else args.max_loops
@@ -62,12 +61,14 @@ def export(args: argparse.Namespace) -> None:
     print(f"wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB)")
 
 
-def _read_training(path: Path, args: argparse.Namespace) -> "tuple[pd.DataFrame, pd.Series]":
+def _read_training(path: Path, args: argparse.Namespace) -> "Labelled":
     import pandas as pd
 
     from tabloop_jax.data.table_files import read_labelled
+    from tabloop_jax.inference.columns import warn_of_lookalikes
 
-    x, y = read_labelled(path, args.target, args.decimal)
+    _, y, _ = training = read_labelled(path, args.target, args.decimal)
+    warn_of_lookalikes(y.drop_duplicates().astype("string"))
     # Labels are read as text, so a measurement would otherwise pass for very many classes.
     numbers = pd.to_numeric(y.drop_duplicates().astype(str).str.replace(",", "."), errors="coerce")
     is_fine_grained = (numbers % 1 != 0).any() or len(numbers) > len(y) / 2
@@ -76,7 +77,7 @@ def _read_training(path: Path, args: argparse.Namespace) -> "tuple[pd.DataFrame,
             f"{y.name!r} looks continuous, with {len(numbers)} different numbers in {len(y)} rows; "
             "tabloop predicts classes"
         )
-    return x, y
+    return training
 
 
 def _classifier(args: argparse.Namespace, n_loops: int | str | None) -> "TabLoopClassifier":
@@ -95,8 +96,8 @@ def _classifier(args: argparse.Namespace, n_loops: int | str | None) -> "TabLoop
 
 
 def _check_output(output: Path, *inputs: Path | str | None) -> None:
-    if output.is_dir():
-        raise TabLoopError(f"--output {output} is a folder; name a file")
+    if output.exists() and not output.is_file():
+        raise TabLoopError(f"--output {output} is a folder or a device; name a file")
     for source in (Path(path) for path in inputs if path):
         if output.exists() and source.exists() and output.samefile(source):
             raise TabLoopError(f"--output {output} is also an input; choose another name")
@@ -161,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = show_once
             args.run(args)
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:  # JAX's are RuntimeErrors.
         print(f"tabloop: error: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

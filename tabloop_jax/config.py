@@ -76,13 +76,14 @@ class ComputeConfig(_Validated):
     float32_columns: bool = False  # Keep the column encoder in float32 whatever `dtype` is.
     attention: str = "auto"  # The platform's fast kernel, or "cudnn", "pallas" or "chunked".
     remat_rows: int = 20_000  # Above this many rows, backprop recomputes every block.
+    remat_cells: int = 1_000_000  # Above this many in a micro-batch, it recomputes the encoders'.
     remat_loops: bool = False  # Recompute the in-context blocks at any number of rows.
     unroll: bool = False  # Unroll the scan over loops: a faster step, a slower compile.
 
     def __post_init__(self) -> None:
         self._one_of("dtype", "float32", "bfloat16")
         self._one_of("attention", "auto", "cudnn", "pallas", "chunked")
-        self._at_least(0, "remat_rows")
+        self._at_least(0, "remat_rows", "remat_cells")
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,7 @@ class TrainConfig(_Validated):
     batch_size: int = 64
     group_size: int = 8  # A group's tables share their rows, columns, context size and k.
     micro_batch_rows: int = 26_000  # The most padded rows on one device at a time.
+    tune_for_cpu: bool = False  # The launcher then makes each CPU core a device.
     log_every: int = 100
     checkpoint_every: int = 5_000
     keep_checkpoints: int = 3

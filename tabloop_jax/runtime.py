@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from tabloop_jax.config import TrainConfig
+from tabloop_jax.tables import largest_divisor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -21,7 +21,7 @@ def use_compile_cache() -> None:
 
 
 def reuse_freed_memory() -> None:
-    """Stops glibc from returning large blocks to the system. Call it before JAX starts threads.
+    """Stops glibc from returning large blocks to the system. Call it before any thread starts.
 
     On a CPU, XLA allocates a program's scratch memory anew for every call, and the page faults of
     touching it again can take a third of a training step.
@@ -44,5 +44,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def tune_cpu_training(config: TrainConfig) -> None:
-    pass
+def tune_for_cpu(group_size: int) -> None:
+    """Gives each core its own tables, which a small model's operations use better than threads."""
+    reuse_freed_memory()
+    devices = largest_divisor(group_size, usable_cores())
+    split_cpu(devices)
+    os.environ.setdefault("PJRT_NPROC", str(usable_cores() // devices))  # XLA's threads.

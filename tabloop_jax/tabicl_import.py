@@ -54,7 +54,7 @@ def download() -> Path:
         return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
     except Exception as error:  # The client passes on whatever its HTTP library raises.
         raise TabLoopError(
-            f"could not get {HUB_FILE} from huggingface.co/{HUB_REPOSITORY} or from the local cache "
+            f"could not get {HUB_FILE} from huggingface.co/{HUB_REPOSITORY} or its cache "
             f"({type(error).__name__}). Download it elsewhere, and pass its path as the checkpoint"
         ) from error
 

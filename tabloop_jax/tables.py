@@ -54,6 +54,11 @@ def bucket(size: int, buckets: Sequence[int]) -> int:
     return min(padded for padded in buckets if padded >= size)
 
 
+def largest_divisor(n: int, most: int) -> int:
+    """The largest divisor of `n` up to `most`, or 1."""
+    return max(size for size in range(1, max(1, min(n, most)) + 1) if n % size == 0)
+
+
 def abstract_tables(count: int, rows: int, columns: int) -> Tables:
     """The shapes and dtypes of a batch, for compiling without data."""
     x = jax.ShapeDtypeStruct((count, rows, columns), np.float32)

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,11 @@ def _read(path: Path, rope: str | None, _stamp: tuple) -> Weights:
         from tabloop_jax import checkpoint  # Orbax takes seconds to import.
 
         saved = checkpoint.load(path)
+        if saved.step == 0 and not saved.config.init_from:
+            raise TabLoopError(f"{path} holds only untrained weights, from step 0")
+        if saved.step < saved.config.steps and checkpoint.saved_steps(path):
+            message = f"{path} is unfinished: using step {saved.step} of {saved.config.steps}"
+            warnings.warn(message, stacklevel=2)
         # Local paths stay out of a file that is made for sharing.
         recipe = {**dataclasses.asdict(saved.config), "init_from": "", "saved_tables": ""}
         origin = {"step": saved.step, "flops": saved.progress["flops"], "recipe": recipe}

@@ -8,7 +8,9 @@ import jax
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="tabloop-tests-")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling takes most of the time, so LLVM's optimiser is off. XLA's own passes still run.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])

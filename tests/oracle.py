@@ -1,4 +1,4 @@
-"""Runs `tabicl` with random weights. `python -m tests.oracle` rewrites the stored reference case."""
+"""Runs `tabicl` with random weights. `python -m tests.oracle` rewrites the stored case."""
 
 import tempfile
 from pathlib import Path

@@ -12,37 +12,38 @@ from tabloop_jax.config import ComputeConfig, ModelConfig, OptimConfig, PriorCon
 
 QUICK = TrainConfig(
     model=ModelConfig(
-        cell_width=32,
+        cell_width=16,
         column_blocks=1,
-        column_heads=2,
+        column_heads=1,
         inducing_vectors=16,
         row_blocks=1,
-        row_heads=2,
-        cls_tokens=2,
+        row_heads=1,
+        cls_tokens=4,
         icl_heads=2,
         zero_init=False,
     ),
     prior=PriorConfig(
-        min_rows=128,
-        max_rows=128,
-        min_context=0.4,
-        max_context=0.8,
-        max_columns=12,
+        min_rows=160,
+        max_rows=160,
+        min_context=0.5,
+        max_context=0.85,
+        max_columns=20,
         max_nodes=12,
         column_buckets=(),
         channel_buckets=((32, 32), (128, 128)),
     ),
     optim=OptimConfig(
-        muon_lr=3e-3, adam_lr=1.5e-3, weight_decay=0.05, clip_norm=1.0, warmup_fraction=0.04
+        muon_lr=4e-3, adam_lr=2e-3, weight_decay=0.05, clip_norm=1.0, warmup_fraction=0.04
     ),
     compute=ComputeConfig(unroll=True),
-    steps=3000,
+    steps=1600,
     batch_size=8,
     group_size=8,
+    tune_for_cpu=True,
     log_every=20,
     checkpoint_every=200,
-    heldout_every=1000,
-    heldout_tables=256,
+    heldout_every=400,
+    heldout_tables=128,
 )
 
 

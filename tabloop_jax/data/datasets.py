@@ -38,7 +38,7 @@ def find_datasets(source: str) -> list[str | Path]:
 
 def load_dataset(source: str | Path) -> Dataset:
     if isinstance(source, Path):
-        return Dataset(source.stem, *read_labelled(source, TARGET))
+        return Dataset(source.stem, *read_labelled(source, TARGET)[:2])
     return Dataset(source, *getattr(datasets, f"load_{source}")(return_X_y=True, as_frame=True))
 
 

@@ -1,66 +1,103 @@
-"""Gives types to the text of a CSV file, whichever way its numbers and dates are spelled."""
+"""Respells the numbers and dates of a CSV file in the one way that the estimator reads."""
 
 import re
-from pathlib import Path
+from dataclasses import dataclass, field
 
-import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference import parsing
 
-DECIMAL_MARKS = (".", ",")
-_SPACES = " \u00a0\u202f'\u2019"  # These group digits under either decimal mark.
-_CURRENCY = "$€£¥"
+_SPACES = " '\u2019"  # These group digits under either decimal mark.
+_OTHER_MARK = {".": ",", ",": "."}
+_UNIT = r"\d ?([^\W\d_][^\d\s.,]{0,7}|°\w?)$"
 
 
-def _number_pattern(decimal: str) -> str:
-    group, mark = f"[{_SPACES}{'.,'.replace(decimal, '')}]", re.escape(decimal)
+@dataclass(frozen=True)
+class Spelling:
+    """How a training file wrote its columns, which settles what a test file leaves open."""
+
+    numbers: dict[str, str] = field(default_factory=dict)  # Each numeric column's unit, or "".
+    dates: dict[str, str] = field(default_factory=dict)  # Each date column's format.
+    decimal: str | None = None
+
+    @classmethod
+    def of_typed(cls, table: pd.DataFrame) -> "Spelling":
+        numbers = [name for name in table if types.is_numeric_dtype(table[name])]
+        dates = [name for name in table if types.is_datetime64_any_dtype(table[name])]
+        return cls(dict.fromkeys(numbers, ""), dict.fromkeys(dates, parsing.ISO))
+
+
+def _is_number(text: pd.Series, decimal: str) -> pd.Series:
+    group, mark = f"[{_SPACES}{_OTHER_MARK[decimal]}]", re.escape(decimal)
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
-    return rf"[-+]?(?:(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?|[iI]nf(?:inity)?)%?"
+    pattern = rf"[-+]?(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+|%)?"
+    return text.str.fullmatch(pattern).fillna(False).astype(bool)
 
 
-def _bare(text: pd.Series) -> pd.Series:
-    """Without currency signs, and with a plain minus in place of brackets or a typeset one."""
-    text = text.str.replace(f"[ \u00a0]?[{_CURRENCY}][ \u00a0]?|[ \u00a0](%)$", r"\1", regex=True)
+def _shared_unit(text: pd.Series) -> str:
+    """The unit, such as "kg", that every value ends with."""
+    found = re.search(_UNIT, text.iloc[0]) if len(text) else None
+    return found[1] if found and text.str.endswith(found[1]).all() else ""
+
+
+def _bare(text: pd.Series, unit: str) -> pd.Series:
+    """Without units and currency signs, and with a plain minus for brackets or a typeset one."""
+    text = text.str.removesuffix(unit) if unit else text
+    text = text.str.replace(" ?[$€£¥] ?| (%?)$", r"\1", regex=True)
     return text.str.replace("\u2212", "-").str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
-def _to_numbers(text: pd.Series, decimal: str) -> pd.Series:
-    digits = text.str.replace(f"[{_SPACES}%{'.,'.replace(decimal, '')}]", "", regex=True)
-    numbers = digits.str.replace(",", ".").astype(object).fillna(np.nan).astype(np.float64)
-    return numbers.where(~text.str.endswith("%").fillna(False), numbers / 100)
+def _plain_numbers(text: pd.Series, unit: str, decimal: str) -> pd.Series:
+    """Numbers as Python writes them. Other text stays, for the estimator to judge."""
+    bare = _bare(text, unit)
+    plain = bare.str.replace(f"[{_SPACES}{_OTHER_MARK[decimal]}]", "", regex=True)
+    return (
+        plain.str.replace(",", ".").str.replace("%", "e-2").where(_is_number(bare, decimal), text)
+    )
 
 
-def typed_columns(table: pd.DataFrame, path: Path, decimal: str | None = None) -> pd.DataFrame:
-    """Parses the columns that the estimator would misread as text. The others stay text.
+def _evidence(bare: pd.Series) -> tuple[float, str | None]:
+    """The share of values that are numbers, and the decimal mark if only one reads that many."""
+    point, comma = (_is_number(bare, mark).sum() for mark in ".,")
+    return max(point, comma) / max(len(bare), 1), None if point == comma else ".,"[
+        int(comma > point)
+    ]
 
-    A column such as "1,234" reads both ways. It follows `decimal`, or else the file's other columns.
-    """
-    table = table.mask(table.apply(lambda c: c.str.lower().isin(parsing.MISSING)))
-    content = {name: parsing.without_gaps(column) for name, column in table.items()}
-    bare = {name: _bare(column) for name, column in content.items()}
-    marks = {
-        name: [m for m in DECIMAL_MARKS if text.dropna().str.fullmatch(_number_pattern(m)).all()]
-        for name, text in bare.items()
-    }
-    certain = {found[0] for found in marks.values() if len(found) == 1}
-    usual = decimal or (min(certain) if len(certain) == 1 else None)
-    typed = {}
-    for name, text in bare.items():
-        with_comma = text[text.str.contains(",").fillna(False)]
-        if len(marks[name]) == 2 and len(with_comma) and not usual:
+
+def respell(
+    table: pd.DataFrame, separator: str, decimal: str | None, training: Spelling | None
+) -> tuple[pd.DataFrame, Spelling]:
+    """A number such as "1,234" follows `decimal`, the other columns, or the training file."""
+    columns = {name: parsing.as_text(column) for name, column in table.items()}
+    columns = {name: c.mask(c.str.lower().isin(parsing.MISSING)) for name, c in columns.items()}
+    units, dates, numeric = {}, {}, {}
+    for name, column in columns.items():
+        values = parsing.without_gaps(column).dropna().drop_duplicates()
+        unit = (training.numbers.get(name) if training else "") or _shared_unit(values)
+        share, mark = _evidence(bare := _bare(values, unit))
+        if name in training.numbers if training else share >= parsing.MOSTLY:
+            units[name], numeric[name] = unit, (bare, mark)
+        elif not training or name in training.dates:
+            preferred = training.dates[name] if training else parsing.ISO
+            if spelling := parsing.date_spelling(values, name, preferred):
+                dates[name] = spelling
+                columns[name] = pd.to_datetime(
+                    parsing.without_gaps(column), format=spelling, utc=True
+                )
+
+    marks = {mark for _, mark in numeric.values() if mark}
+    usual = decimal or (marks.pop() if len(marks) == 1 else training and training.decimal) or None
+    for name, (bare, mark) in numeric.items():
+        # Without other evidence a point is decimal, except where semicolons hint at the opposite.
+        unclear = bare[
+            bare.str.contains("[.,]" if separator == ";" else ",") & _is_number(bare, ",")
+        ]
+        if not (mark or usual) and len(unclear):
             raise TabLoopError(
-                f"{path}: in column {name!r}, {with_comma.iloc[0]!r} could have a decimal comma or "
-                "a thousands separator: pass --decimal=, or --decimal=."
+                f"in column {name!r}, the mark in {unclear.iloc[0]!r} could be decimal or separate "
+                "thousands: pass --decimal=, or --decimal=."
             )
-        if marks[name]:
-            mark = marks[name][0] if len(marks[name]) == 1 else usual or "."
-            is_plain = mark == "." and content[name].dropna().str.fullmatch(r"[-+.\deE]+").all()
-            # Plain numbers stay text, so that "007" can still match a category of that name.
-            typed[name] = table[name] if is_plain else _to_numbers(text, mark)
-        elif spelling := parsing.date_spelling(content[name], name):
-            typed[name] = pd.to_datetime(content[name], format=spelling, utc=True)
-        else:
-            typed[name] = table[name]
-    return pd.DataFrame(typed)
+        columns[name] = _plain_numbers(columns[name], units[name], mark or usual or ".")
+    return pd.DataFrame(columns), Spelling(units, dates, usual)

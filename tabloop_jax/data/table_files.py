@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import pandas as pd
 
-from tabloop_jax.data.spreadsheet import typed_columns
+from tabloop_jax.data.spreadsheet import Spelling, respell
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.files import replacing
 
@@ -20,11 +21,14 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() in (".parquet", ".pq")
 
 
-def read_labelled(
-    path: Path, target: str, decimal: str | None = None
-) -> tuple[pd.DataFrame, pd.Series]:
-    """The features and the labels. Labels from a CSV file stay text, as they were spelled."""
-    table = _read(path, [target])
+class Labelled(NamedTuple):
+    x: pd.DataFrame
+    y: pd.Series  # Labels from a CSV file are text, as they were spelled.
+    spelling: Spelling
+
+
+def read_labelled(path: Path, target: str, decimal: str | None = None) -> Labelled:
+    table, separator = _read(path, [target])
     (name,) = _find(table, [target], path)
     if table.empty:
         raise TabLoopError(f"{path} has no rows")
@@ -34,14 +38,27 @@ def read_labelled(
     if labels.isna().any():
         row = int(labels.isna().argmax()) + 1
         raise TabLoopError(f"{path}: {name!r} is empty in data row {row}; fill or remove that row")
-    return table if is_parquet(path) else typed_columns(table, path, decimal), labels
+    x, spelling = _respell(table, path, separator, decimal, None)
+    return Labelled(x, labels, spelling)
 
 
-def read_features(path: Path, columns: Collection[str], decimal: str | None = None) -> pd.DataFrame:
-    """These columns, in this order, matched by header. Others in the file are ignored."""
-    table = _read(path, columns)
-    table = table[_find(table, columns, path)].set_axis(list(columns), axis="columns")
-    return table if is_parquet(path) else typed_columns(table, path, decimal)
+def read_features(path: Path, training: Labelled, decimal: str | None = None) -> pd.DataFrame:
+    """The training table's columns, in its order, matched by header. Others are ignored."""
+    columns = list(training.x.columns)
+    table, separator = _read(path, columns)
+    table = table[_find(table, columns, path)].set_axis(columns, axis="columns")
+    return _respell(table, path, separator, decimal, training.spelling)[0]
+
+
+def _respell(
+    table: pd.DataFrame, path: Path, separator: str, decimal: str | None, training: Spelling | None
+) -> tuple[pd.DataFrame, Spelling]:
+    if is_parquet(path):
+        return table, Spelling.of_typed(table)
+    try:
+        return respell(table, separator, decimal, training)
+    except TabLoopError as error:
+        raise TabLoopError(f"{path}: {error}") from None
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
@@ -71,27 +88,30 @@ def _few(names: Collection[str]) -> str:
     return ", ".join(map(repr, list(names)[:12])) + ", ..." * (len(names) > 12)
 
 
-def _read(path: Path, expected: Collection[str]) -> pd.DataFrame:
+def _read(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str]:
+    """The table, and its separator if it is CSV."""
     if not path.is_file():
         raise TabLoopError(f"there is no file {path}")
     try:
         if is_parquet(path):
-            return pd.read_parquet(path).reset_index(drop=True).rename(columns=str)
-        cells = _read_cells(path)
+            return pd.read_parquet(path).reset_index(drop=True).rename(columns=str), ""
+        cells, separator = _read_cells(path)
     except (duckdb.Error, ValueError, OSError) as error:
         cause = " ".join(str(error).split("\n\n")[0].split())[:300]
         raise TabLoopError(f"cannot read {path} as Parquet or as UTF-8 CSV: {cause}") from error
-    return _below_header(cells, expected, path)
+    return _below_header(cells, expected, path), separator
 
 
-def _read_cells(path: Path) -> pd.DataFrame:
+def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
     """Every cell as text. DuckDB finds the separator, the line ends and any lines of title."""
+    options = "header = false, all_varchar = true, quote = '\"', comment = '', null_padding = true"
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        pattern = glob.escape(str(path.absolute()))
-        options = {"header": False, "all_varchar": True, "hive_partitioning": False}
-        return connection.read_csv(
-            pattern, quotechar='"', comment="", sample_size=-1, **options
-        ).df()
+        name = [glob.escape(str(path.absolute()))]
+        separator = connection.execute(
+            f"SELECT Delimiter FROM sniff_csv(?, {options})", name
+        ).fetchall()[0][0]
+        query = f"FROM read_csv(?, {options}, parallel = false, hive_partitioning = false)"
+        return connection.execute(query, name).df(), separator
 
 
 def _below_header(cells: pd.DataFrame, expected: Collection[str], path: Path) -> pd.DataFrame:
@@ -102,11 +122,17 @@ def _below_header(cells: pd.DataFrame, expected: Collection[str], path: Path) ->
         raise TabLoopError(f"{path} is empty")
     keys, top = set(map(_key, expected)), cells.head(_TITLE_ROWS).to_numpy(object, na_value="")
     matches = [len(keys.intersection(map(_key, row))) for row in top]
-    # A title that happens to be a column's name fills fewer cells than the header does.
-    at = max(range(len(top)), key=lambda i: (matches[i], matches[i] and sum(map(bool, top[i]))))
+    # A title that happens to be a column's name fills one cell, and the header more.
+    at = max(range(len(top)), key=lambda i: (matches[i], sum(map(bool, top[i])) > 1))
     names = [name or f"column {i}" for i, name in enumerate(top[at], start=1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1 and matches[at]]:
         raise TabLoopError(f"{path} has more than one column named {_few(repeated)}")
     table = cells.iloc[at + 1 :].set_axis(names, axis="columns").reset_index(drop=True)
-    # A column without a name is a saved row index, or what a trailing separator leaves.
-    return table.loc[:, [bool(name) for name in top[at]]]
+    # A column without a name may be a saved row index, or what a trailing separator leaves.
+    named = top[at].astype(bool)
+    stray = table.iloc[:, 1:].loc[:, ~named[1:]].notna().any(axis="columns")
+    if matches[at] and stray.any():
+        raise TabLoopError(
+            f"{path}: data row {stray.argmax() + 1} has a value in a column with no header"
+        )
+    return table.loc[:, named]

@@ -23,7 +23,7 @@ from tabloop_jax.inference.columns import ColumnEncoder, as_frame
 from tabloop_jax.inference.context import Network
 from tabloop_jax.inference.ensemble import Ensemble
 from tabloop_jax.inference.members import draw_members
-from tabloop_jax.inference.normalise import Matrix, Standardiser
+from tabloop_jax.inference.normalise import Matrix, Standardiser, in_row_blocks
 from tabloop_jax.model import TabLoop
 from tabloop_jax.weights import load_weights
 
@@ -115,8 +115,9 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
         x = self.encoder_.transform(frame)
         self.standardiser_ = Standardiser.fit(x)
         self.class_prior_ = np.bincount(labels) / len(labels)
-        trivial = len(self.classes_) == 1 or not len(self.standardiser_.kept)
-        self.ensemble_ = None if trivial else self._fit_ensemble(self.standardiser_(x), labels)
+        trivial = len(self.classes_) == 1 or not self.standardiser_.kept.any()
+        x = in_row_blocks(self.standardiser_, x)
+        self.ensemble_ = None if trivial else self._fit_ensemble(x, labels)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -185,7 +186,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
                 f"Expected {fitted}, and got {given}"
             )
         validate_data(self, frame, reset=False, skip_check_array=True)
-        return self.standardiser_(self.encoder_.transform(frame))
+        return in_row_blocks(lambda rows: self.standardiser_(self.encoder_.transform(rows)), frame)
 
     def _checked_loops(self, loops: Any) -> int:
         config = self.weights_.config

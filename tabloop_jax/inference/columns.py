@@ -87,7 +87,16 @@ Reader = Number | Date | Category
 
 def _loosely(text: pd.Series) -> pd.Series:
     numbers = parsing.parse_numbers(text)
-    return text.str.casefold().where(np.isnan(numbers), numbers.astype(str))
+    return text.str.casefold().str.rstrip(".").where(np.isnan(numbers), numbers.astype(str))
+
+
+def warn_of_lookalikes(distinct: pd.Series) -> None:
+    """Points out values such as "Yes" and "yes", which may be one value typed two ways."""
+    keys = _loosely(distinct)
+    if len(repeats := keys[keys.duplicated()]):
+        a, b = distinct[keys == repeats.iloc[0]].iloc[:2]
+        message = f"column {distinct.name!r} has both {a!r} and {b!r}, which count as different"
+        warnings.warn(message, stacklevel=2)
 
 
 def _report_unread(values: Values, text: pd.Series, kind: str) -> Values:
@@ -126,7 +135,7 @@ def _reader_of_text(column: pd.Series) -> Reader | None:
     if len(content) and not isinstance(column.dtype, pd.CategoricalDtype):
         if is_number.all():
             return Number()
-        if is_number.sum() >= _IDENTIFIER_ROWS and is_number.mean() >= 0.9:
+        if is_number.sum() >= _IDENTIFIER_ROWS and is_number.mean() >= parsing.MOSTLY:
             return Number()  # Measurements with a stray word, which reading then reports.
     if spelling := parsing.date_spelling(content, column.name):
         return Date(spelling)
@@ -134,6 +143,7 @@ def _reader_of_text(column: pd.Series) -> Reader | None:
         message = f"column {column.name!r} has a different text in every row, and is ignored"
         warnings.warn(message, stacklevel=2)
         return None
+    warn_of_lookalikes(distinct)
     return Category(tuple(sorted(distinct)))
 
 

@@ -7,7 +7,7 @@ left: summaries of its columns, and keys and values for each application of a bl
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,11 +20,11 @@ from tabloop_jax.model import TabLoop
 from tabloop_jax.model.block import KeysValues
 from tabloop_jax.model.encoders import NO_LABEL, group_columns
 from tabloop_jax.model.loop import State
+from tabloop_jax.tables import largest_divisor
 from tabloop_jax.weights import Weights
 
-Views = dict[
-    bool, Float[np.ndarray, "rows columns"]
-]  # A table without and with the power transform.
+# A table without and with the power transform.
+Views = dict[bool, Float[np.ndarray, "rows columns"]]
 Rows = Float[np.ndarray, "B rows D"]
 
 
@@ -32,7 +32,10 @@ Rows = Float[np.ndarray, "B rows D"]
 class Network:
     model: TabLoop
     weights: Weights
-    budget: sizes.Budget = field(default_factory=sizes.Budget.for_platform)
+
+    @property
+    def budget(self) -> sizes.Budget:
+        return sizes.Budget.for_platform()
 
     def __call__(self, program: Callable, *inputs: Any) -> Any:
         return program(self.model, self.weights.on_device, *inputs)
@@ -77,7 +80,7 @@ class RowEncoder(_PicklesFromHost):
         rows, budget = sizes.padded_rows(n), self.network.budget
         digits = _pad(label_digits(labels, self.classes), 2, rows, NO_LABEL).astype(np.int32)
         per_column = batch * rows * self.network.model.config.cell_width
-        together = sizes.largest_divisor(self.columns, budget.chunk // (len(digits) * per_column))
+        together = largest_divisor(self.columns, budget.chunk // (len(digits) * per_column))
         keep_cells = self.columns * per_column <= budget.held
         cells, summaries = [], []
         for span in _spans(self.columns, together):
@@ -145,7 +148,7 @@ class Choice(_PicklesFromHost):
             yield made
 
     def states(self, queries: Rows, loops: int) -> Iterator[list[State]]:
-        """The queries' states, in chunks, after each loop. A loop runs only when it is asked for."""
+        """The queries' states, in chunks, after each loop. A loop runs only on demand."""
         batch, n, width = queries.shape
         size = self.network.budget.row_chunk(n, batch * width)
         states = x0 = [jax.device_put(_pad(queries[:, span], 1, size)) for span in _spans(n, size)]

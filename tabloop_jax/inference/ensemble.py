@@ -15,6 +15,7 @@ from tabloop_jax.inference.context import Choice, Network, RowEncoder, Rows, Vie
 from tabloop_jax.inference.members import Member, class_tree, label_digits
 from tabloop_jax.inference.normalise import Matrix, Normaliser
 from tabloop_jax.model.encoders import NO_LABEL
+from tabloop_jax.tables import largest_divisor
 
 # `n_loops="auto"` stops once a loop moves the predictions by less than this KL divergence.
 SETTLED = 1e-3
@@ -46,10 +47,12 @@ class Ensemble:
         self.cached: list[Team] = []
 
     def fill_cache(self, loops: int) -> None:
-        counts, columns = np.bincount(self.y), len(self.members[0].order)
+        counts, model = np.bincount(self.y), self.network.model
         rows = sum(sizes.padded_rows(int(counts[np.concatenate(n)].sum())) for n in self.tree)
-        columns = len(label_digits(self.y[:1], self.classes)) * sizes.padded_columns(columns)
-        sizes.check_cache_fits(self.network.model, len(self.members), rows, columns, loops)
+        keys_values = 2 * loops * model.config.icl_blocks * rows * model.config.icl_width
+        sizes.check_cache_fits(
+            len(self.members) * (keys_values + self._summary_size()), model.compute.dtype
+        )
         self.cached = list(self._teams())
         for team in self.cached:
             for choice in team.choices:
@@ -98,6 +101,15 @@ class Ensemble:
             before = now
         return most
 
+    def _summary_size(self) -> int:
+        """The elements in one member's keys and values for all columns."""
+        config, columns = (
+            self.network.model.config,
+            sizes.padded_columns(len(self.members[0].order)),
+        )
+        per_column = 2 * config.column_blocks * config.inducing_vectors * config.cell_width
+        return len(label_digits(self.y[:1], self.classes)) * columns * per_column
+
     def _views(self, z: Matrix) -> Views:
         return {power: normalise(z) for power, normalise in self.normalisers.items()}
 
@@ -113,8 +125,10 @@ class Ensemble:
         return Team(encoder, choices)
 
     def _teams(self) -> Iterator[Team]:
-        per_member = sizes.padded_rows(len(self.y)) * self.network.model.config.icl_width
-        size = sizes.largest_divisor(len(self.members), self.network.budget.chunk // per_member)
+        budget = self.network.budget
+        state = sizes.padded_rows(len(self.y)) * self.network.model.config.icl_width
+        most = min(budget.chunk // state, budget.held // self._summary_size())
+        size = largest_divisor(len(self.members), most)
         for start in range(0, len(self.members), size):
             yield self._team(self.members[start : start + size], self.views, self.y)
 

@@ -1,30 +1,52 @@
 """TabICLv2's numeric chain, fitted on the context alone and computed in float64."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from scipy import optimize, special
 
 Matrix = Float[np.ndarray, "rows columns"]
 Row = Float[np.ndarray, " columns"]
 
+_BLOCK_CELLS = 2**22
 _POWER_ROWS = 20_000  # Yeo-Johnson exponents are fitted on at most this many evenly spaced rows.
 
 
-@dataclass(frozen=True)
-class Standardiser:
+def _fit_in_blocks(fit: Callable[[Matrix], Any], x: Matrix) -> Any:
+    """Every statistic belongs to one column, so a few columns at a time bound the temporaries."""
+    step = max(1, _BLOCK_CELLS // len(x))
+    parts = [
+        fit(np.asarray(x[:, j : j + step], np.float64)) for j in range(0, x.shape[1] or 1, step)
+    ]
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+
+def in_row_blocks(transform: Callable[[Any], Matrix], table: Any) -> Matrix:
+    """Transforms an array or a frame a few rows at a time, into float32."""
+    step, rows = max(4096, _BLOCK_CELLS // (table.shape[1] or 1)), getattr(table, "iloc", table)
+    starts = range(0, len(table) or 1, step)
+    return np.concatenate([transform(rows[i : i + step]).astype(np.float32) for i in starts])
+
+
+class Standardiser(NamedTuple):
     """Drops constant columns, fills gaps with the mean, and scales to deviation 1 within +-100."""
 
-    kept: Int[np.ndarray, " columns"]
+    kept: Bool[np.ndarray, " columns"]
     unit: Row  # A power of two near each column's largest value, so that no square overflows.
     mean: Row
     deviation: Row
 
     @classmethod
     def fit(cls, x: Matrix) -> "Standardiser":
+        return _fit_in_blocks(cls._fit, x)
+
+    @classmethod
+    def _fit(cls, x: Matrix) -> "Standardiser":
         low, high = np.fmin.reduce(x), np.fmax.reduce(x)
-        kept = np.flatnonzero(low < high)
+        kept = low < high
         unit = np.ldexp(0.5, np.frexp(np.maximum(-low, high)[kept])[1])
         x = x[:, kept] / unit
         mean = np.nanmean(x, axis=0)
@@ -54,8 +76,7 @@ def best_exponent(z: Float[np.ndarray, " rows"]) -> float:
     return optimize.fminbound(cost, -100, 100, xtol=1e-5) if len(values) > 1 else 1.0
 
 
-@dataclass(frozen=True)
-class PowerTransform:
+class PowerTransform(NamedTuple):
     exponent: Row
     mean: Row
     deviation: Row
@@ -70,8 +91,7 @@ class PowerTransform:
         return (yeo_johnson(z, self.exponent) - self.mean) / self.deviation
 
 
-@dataclass(frozen=True)
-class OutlierSoftener:
+class OutlierSoftener(NamedTuple):
     """Beyond 4 deviations, as measured without the values beyond 4, growth is logarithmic."""
 
     low: Row
@@ -92,8 +112,7 @@ class OutlierSoftener:
         return np.minimum(v, self.high + np.log1p(np.abs(v)))
 
 
-@dataclass(frozen=True)
-class Normaliser:
+class Normaliser(NamedTuple):
     """What one ensemble member does to standardised columns."""
 
     power: PowerTransform | None
@@ -101,8 +120,11 @@ class Normaliser:
 
     @classmethod
     def fit(cls, z: Matrix, use_power: bool) -> "Normaliser":
-        power = PowerTransform.fit(z) if use_power else None
-        return cls(power, OutlierSoftener.fit(power(z) if power else z))
+        def fit(z: Matrix) -> Normaliser:
+            power = PowerTransform.fit(z) if use_power else None
+            return cls(power, OutlierSoftener.fit(power(z) if power else z))
 
-    def __call__(self, z: Matrix) -> Float[np.ndarray, "rows columns"]:
-        return self.soften(self.power(z) if self.power else z).astype(np.float32)
+        return _fit_in_blocks(fit, z)
+
+    def __call__(self, z: Matrix) -> Matrix:
+        return in_row_blocks(lambda z: self.soften(self.power(z) if self.power else z), z)

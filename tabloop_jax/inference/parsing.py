@@ -14,6 +14,7 @@ Values = Float[np.ndarray, " rows"]
 
 MISSING = ("na", "n/a", "nan", "nat", "null", "#n/a", "<na>")  # How programs write a gap.
 GAPS = (*MISSING, "none", "?", "-")  # Among numbers or dates, these are gaps too.
+MOSTLY = 0.9  # With this share of its values numbers, the rest of a column are stray words.
 ISO = "ISO8601"
 _TRUTH = {"true": "1", "false": "0"}
 _DATE_SHAPE = re.compile(
@@ -25,8 +26,12 @@ _SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%m-%d-%y", "%d-%m-%y", "%d-
 
 
 def as_text(column: pd.Series) -> pd.Series:
-    """Each value's text without surrounding spaces. Every kind of gap becomes NA."""
-    text = column.astype(object).map(str, na_action="ignore").astype("string").str.strip()
+    """Each value's text, in Unicode's plain form and without outer spaces. Gaps become NA."""
+    is_text = isinstance(column.dtype, pd.StringDtype)
+    text = (column if is_text else column.astype(object).map(str, na_action="ignore")).astype(
+        "string"
+    )
+    text = text.str.normalize("NFKC").str.strip()
     return text.mask(column.isna() | text.eq("").fillna(False))
 
 

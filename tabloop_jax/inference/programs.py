@@ -24,7 +24,7 @@ def encode_columns(
     digits: Int[Array, "digits B T"],
     context: Int[Array, " B"] | list[KeysValues],
 ) -> tuple[Float[Array, "B M T D"], list[KeysValues]]:
-    """Cells, averaged over the labels' digits, and summaries with axes [digits, B, M, ...]."""
+    """Cells, averaged over the labels' digits, and any new summaries, as [digits, B, M, ...]."""
     batch, columns = groups.shape[:2]
     count = len(digits)
     groups, labels = jnp.tile(groups, (count, 1, 1, 1)), digits.reshape(count * batch, -1)
@@ -36,6 +36,7 @@ def encode_columns(
     cells, summaries = model.encoder.apply(
         variables, groups, labels, context, method="encode_columns"
     )
+    summaries = [] if isinstance(context, list) else summaries  # Returning them would copy them.
     summaries = jax.tree.map(lambda x: x.reshape(count, batch, columns, *x.shape[1:]), summaries)
     return cells.reshape(count, batch, *cells.shape[1:]).mean(axis=0), summaries
 

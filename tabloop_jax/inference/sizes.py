@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import psutil
 
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.model import TabLoop
 
 MAX_ROWS = 200_000
 MAX_COLUMNS = 5_000
@@ -53,11 +52,6 @@ def padded_columns(columns: int) -> int:
     return _round_up(columns, 4)
 
 
-def largest_divisor(n: int, most: int) -> int:
-    """The largest divisor of `n` up to `most`, or 1."""
-    return max(size for size in range(1, max(1, min(n, most)) + 1) if n % size == 0)
-
-
 def check_limits(rows: int, columns: int) -> None:
     for size, limit, what, remedy in (
         (rows, MAX_ROWS, "rows", "a sample of the rows"),
@@ -77,12 +71,8 @@ def free_memory() -> int:
     return psutil.virtual_memory().available
 
 
-def check_cache_fits(model: TabLoop, members: int, rows: int, columns: int, loops: int) -> None:
-    """`rows` and `columns` count padding, and each repeat that many classes cause."""
-    config = model.config
-    in_context = loops * config.icl_blocks * rows * config.icl_width
-    summaries = config.column_blocks * columns * config.inducing_vectors * config.cell_width
-    needed = 2 * members * (in_context + summaries) * jnp.dtype(model.compute.dtype).itemsize
+def check_cache_fits(elements: int, dtype: str) -> None:
+    needed = elements * jnp.dtype(dtype).itemsize
     if needed > (allowed := 0.7 * free_memory()):
         raise TabLoopError(
             f"kv_cache needs {needed / 1e9:.1f} GB, and {allowed / 1e9:.1f} GB can be spared: "

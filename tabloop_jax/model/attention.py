@@ -29,7 +29,7 @@ def attend(q: Queries, k: Keys, v: Keys, n_keys: Counts = None, kernel: str = "a
     kernel = platform_kernel() if kernel == "auto" else kernel
     if kernel == "cudnn" and _suits_cudnn(q):
         return cudnn_attention(q, k, v, n_keys)
-    if kernel == "pallas" and q.shape[1] % _TPU_TILE == k.shape[1] % _TPU_TILE == 0:
+    if kernel == "pallas" and min(q.shape[1], k.shape[1]) >= _TPU_TILE:
         return pallas_attention(q, k, v, n_keys)
     on_cpu = jax.default_backend() == "cpu"
     return chunked_attention(q, k, v, n_keys, CPU_SCORES if on_cpu else ACCELERATOR_SCORES)
@@ -63,8 +63,15 @@ def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
     """The TPU flash kernel. Queries and live keys form segment 0, and padded keys segment 1."""
     from jax.experimental.pallas.ops.tpu import flash_attention as tpu
 
+    def whole_tiles(x: Array) -> Array:
+        tile = _TPU_TILE if x.shape[1] < 4096 else 4 * _TPU_TILE
+        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % tile), (0, 0), (0, 0)))
+
+    n_queries, given = q.shape[1], k.shape[1]
+    q, k, v = map(whole_tiles, (q, k, v))
     segments = None
-    if n_keys is not None:
+    if n_keys is not None or k.shape[1] > given:
+        n_keys = jnp.full(len(k), given) if n_keys is None else n_keys
         padded = ~leading(n_keys, k.shape[1])
         segments = tpu.SegmentIds(jnp.zeros(q.shape[:2], jnp.int32), padded.astype(jnp.int32))
     rows, keys = (math.gcd(x.shape[1], 512) for x in (q, k))
@@ -77,7 +84,7 @@ def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     scale = q.shape[-1] ** -0.5
     out = tpu.flash_attention(q, k, v, segment_ids=segments, sm_scale=scale, block_sizes=blocks)
-    return out.swapaxes(1, 2)
+    return out.swapaxes(1, 2)[:, :n_queries]
 
 
 def plain_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:

@@ -42,7 +42,7 @@ class QASSMax(nn.Module):
 
 
 def qassmax_signal(block: dict) -> Float[Array, ""]:
-    """The largest |MLP_base(ln 512)| of a block. Divergence has been seen to start with its growth."""
+    """The largest |MLP_base(ln 512)| of a block. Runaway growth is a sign of divergence."""
     base = block["qassmax"]["base"]
     mlp = MLP(QASSMAX_HIDDEN, len(base["output"]["bias"]))
     return jnp.max(jnp.abs(mlp.apply({"params": base}, jnp.log(jnp.full(1, 512.0)))))

@@ -1,5 +1,7 @@
 """TabICLv2's column and row encoders, which turn a table into X0: one vector for each row."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -49,8 +51,12 @@ class Encoder(nn.Module):
         return self.add_labels(self.encode_rows(cells, tables.n_columns), labels)
 
     @nn.nowrap
-    def block(self, name: str, rows: int, heads: int, dtype: str, **options: Any) -> Block:
-        cls: Any = nn.remat(Block) if rows > self.compute.remat_rows else Block
+    def block(
+        self, name: str, size: Sequence[int], heads: int, dtype: str, **options: Any
+    ) -> Block:
+        """A block for cells of this `size`: tables, columns and rows."""
+        large = size[2] > self.compute.remat_rows or math.prod(size) > self.compute.remat_cells
+        cls: Any = nn.remat(Block) if large else Block
         return cls(
             heads, self.config.ffn_factor, dtype, self.compute.attention, **options, name=name
         )
@@ -66,7 +72,7 @@ class Encoder(nn.Module):
 
         `context` is the number of leading context rows, or the summaries that a call returned.
         """
-        batch, columns, rows, _ = groups.shape
+        batch, columns, rows = size = groups.shape[:3]
         width, heads = self.config.cell_width, self.config.column_heads
         dtype = "float32" if self.compute.float32_columns else self.compute.dtype
         cells = Linear(width, name="cell_embedding")(groups)
@@ -77,13 +83,13 @@ class Encoder(nn.Module):
             shape = (self.config.inducing_vectors, width)
             inducing = self.param(f"inducing_{i}", nn.initializers.normal(0.02), shape)
             options = {"qassmax": True, "max_keys": self.max_context}
-            block = self.block(f"summarise_{i}", rows, heads, dtype, **options)
+            block = self.block(f"summarise_{i}", size, heads, dtype, **options)
             return block(inducing[None].astype(dtype), jnp.repeat(context, columns), cells)[0]
 
         summaries = []
         for i in range(self.config.column_blocks):
             summary = context[i] if isinstance(context, list) else summarise(i, cells)
-            cells, used = self.block(f"distribute_{i}", rows, heads, dtype)(cells, None, summary)
+            cells, used = self.block(f"distribute_{i}", size, heads, dtype)(cells, None, summary)
             summaries.append(used)
         return cells.reshape(batch, columns, rows, width), summaries
 
@@ -92,7 +98,8 @@ class Encoder(nn.Module):
         self, cells: Float[Array, "B M T cell"], n_columns: Int[Array, " B"]
     ) -> Float[Array, "B T D"]:
         """Within each row, CLS tokens and cells attend to each other. The CLS tokens are kept."""
-        batch, columns, rows, width = cells.shape
+        *size, width = cells.shape
+        batch, columns, rows = size
         n_cls, heads, dtype = self.config.cls_tokens, self.config.row_heads, self.compute.dtype
         cls = self.param("cls", nn.initializers.normal(0.02), (n_cls, width))
         cls = jnp.broadcast_to(cls, (batch * rows, n_cls, width))
@@ -101,7 +108,7 @@ class Encoder(nn.Module):
         n_tokens = jnp.repeat(n_cls + n_columns, rows)
         for i in range(self.config.row_blocks):
             updated = n_cls if i == self.config.row_blocks - 1 else None
-            block = self.block(f"row_{i}", rows, heads, dtype, rotary=True, max_queries=updated)
+            block = self.block(f"row_{i}", size, heads, dtype, rotary=True, max_queries=updated)
             tokens, _ = block(tokens, n_tokens)
         return layer_norm("row_norm", jnp.float32)(tokens).reshape(batch, rows, n_cls * width)
 

@@ -45,9 +45,9 @@ def normalise(draws: Draws, h: Signal, rows: Axis, channels: Axis) -> Signal:
 
 def warp(draws: Draws, z: Signal, rows: Axis, warped: Bool[Array, " channels"]) -> Signal:
     """The numeric converter: a Kumaraswamy warp 1 - (1 - u^a)^b of the marked channels."""
-    low = jnp.min(rows.keep(z, jnp.inf), axis=1, keepdims=True)
-    high = jnp.max(rows.keep(z, -jnp.inf), axis=1, keepdims=True)
-    u = jnp.clip((z - low) / (high - low + 1e-30), 0, 1)
+    low, high = rows.extremes(z)
+    # XLA divides by multiplying with a reciprocal, and the warp would magnify a maximum below 1.
+    u = jnp.where(z < high, jnp.clip((z - low) / (high - low + 1e-30), 0, 1), 1)
     a, b = (draws.tagged(tag, len(z), 1).log(0.2, 5) for tag in ("warp-a", "warp-b"))
     return jnp.where(warped[:, None], 1 - power(1 - power(u, a), b), z)
 

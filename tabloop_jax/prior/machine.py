@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 State = TypeVar("State")
+UNUSED = 2**30  # The spare places of a batch hold lane numbers from here up.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Lanes:
 
 
 class Task(NamedTuple):
-    """`run(state, lanes)` advances `batch` lanes. Unused places hold an index past the last."""
+    """`run(state, lanes)` advances `batch` lanes. Spare places come last."""
 
     run: Callable[[Any, Int[Array, " batch"]], Any]
     batch: int
@@ -43,14 +44,15 @@ class Task(NamedTuple):
 def each(function: Callable[[Array], Any], lanes: Int[Array, " batch"]) -> Any:
     """`vmap` over lanes, except that a single lane keeps its real control flow."""
     if len(lanes) > 1:
-        return jax.vmap(function)(lanes)
+        # A spare place repeats the first lane: an idle lane's state may send a loop on for ever.
+        return jax.vmap(function)(jnp.where(lanes < UNUSED, lanes, lanes[0]))
     return jax.tree.map(lambda leaf: leaf[None], function(lanes[0]))
 
 
 def put(
     array: Array, lanes: Int[Array, " batch"], values: Array, start: Array | None = None
 ) -> Array:
-    """Writes each lane's value, from `start` along its first axis. Unused places are dropped."""
+    """Writes each lane's value, from `start` along its first axis. Spare places are dropped."""
     index = lanes[:, None] if start is None else jnp.stack([lanes, start], axis=1)
     if len(lanes) == 1 and start is not None:
         return jax.lax.dynamic_update_slice(array, values, (*index[0], *[0] * (array.ndim - 2)))
@@ -84,7 +86,7 @@ def run_tasks(
         if len(wanted) == 1:
             return task.run(state, jnp.zeros(1, jnp.int32))
         found, lanes = jax.lax.top_k((wanted == index).astype(jnp.float32), task.batch)
-        return task.run(state, jnp.where(found > 0, lanes, len(wanted) + jnp.arange(task.batch)))
+        return task.run(state, jnp.where(found > 0, lanes, UNUSED + jnp.arange(task.batch)))
 
     def sweep(state: State) -> State:
         for i in range(len(tasks)):

@@ -36,6 +36,12 @@ class Axis:
         """Replaces the padding of a matrix's first axis."""
         return jnp.where(self.live[:, None], x, fill)
 
+    def extremes(self, x: Array) -> tuple[Array, Array]:
+        """The minimum and the maximum along the last axis."""
+        return self.keep(x, jnp.inf).min(-1, keepdims=True), self.keep(x, -jnp.inf).max(
+            -1, keepdims=True
+        )
+
     def mean(self, x: Float[Array, "*batch padded"]) -> Float[Array, "*batch 1"]:
         return jnp.sum(self.keep(x), axis=-1, keepdims=True) / self.size
 

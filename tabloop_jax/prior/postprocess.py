@@ -43,7 +43,8 @@ def scale(x: Signal, rows: Axis) -> Signal:
 
 def shuffle_varying(draws: Draws, x: Signal, rows: Axis, features: Axis) -> tuple[Signal, Axis]:
     """Drops the constant columns, and moves the others to the front in a random order."""
-    varies = features.live & jnp.any(rows.live & (x != x[:, :1]), axis=1)
+    low, high = rows.extremes(x)
+    varies = features.live & (low < high)[:, 0]
     kept = Axis(varies.sum(), features.padded)
     return kept.keep_first(x[draws.distinct("columns", varies, features.padded)]), kept
 

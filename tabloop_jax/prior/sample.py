@@ -14,7 +14,7 @@ from tabloop_jax.config import PriorConfig
 from tabloop_jax.prior import graph, postprocess
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.kernels import take
-from tabloop_jax.prior.machine import Lanes, Task, each, put, run_tasks
+from tabloop_jax.prior.machine import UNUSED, Lanes, Task, each, put, run_tasks
 from tabloop_jax.prior.operations import Frame, Operation, Structure, operations
 from tabloop_jax.prior.padded import Axis
 from tabloop_jax.prior.program import Instruction, Memory, Op, write_program
@@ -234,10 +234,10 @@ class _Sampler:
             )
 
         x, y, n_columns, accepted = each(finish_lane, lanes)
-        in_use = lanes < self.lanes.count
+        in_use = lanes < UNUSED
         accepted &= in_use
         # A rejected table is written too, and then overwritten by its retry.
-        slot = jnp.where(in_use, state.table[lanes], len(self.request.index) + lanes)
+        slot = jnp.where(in_use, state.table[lanes], lanes)
         table = jnp.where(accepted, state.next_table + jnp.cumsum(accepted) - 1, state.table[lanes])
         result = state.result
         return state._replace(

@@ -9,7 +9,7 @@ import numpy as np
 from tabloop_jax.config import DepthConfig, PriorConfig, TrainConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.prior import Shape, draw_shape
-from tabloop_jax.tables import bucket
+from tabloop_jax.tables import bucket, largest_divisor
 
 
 class Slot(NamedTuple):
@@ -62,9 +62,7 @@ def check_mesh(config: TrainConfig, devices: int) -> None:
 
 def tables_per_device(config: TrainConfig, devices: int, rows: int) -> int:
     """The largest even part of a device's share of a group that fits `micro_batch_rows`."""
-    share = max(1, config.group_size // devices)
-    most = max(1, min(share, config.micro_batch_rows // rows))
-    return max(size for size in range(1, most + 1) if share % size == 0)
+    return largest_divisor(max(1, config.group_size // devices), config.micro_batch_rows // rows)
 
 
 def padded_size(slots: Sequence[Slot], prior: PriorConfig) -> tuple[int, int]:

@@ -63,7 +63,7 @@ def orthogonalise(updates: Params, _: Params | None = None) -> Params:
 
 
 def make_optimizer(config: OptimConfig) -> optax.GradientTransformation:
-    """Updates at the peak rates. The step scales them, so that a skipped one still takes its turn."""
+    """Updates at the peak rates. The step scales them, so the schedule survives a skipped one."""
     muon = optax.chain(
         optax.trace(config.muon_momentum, nesterov=True),
         optax.stateless(orthogonalise),

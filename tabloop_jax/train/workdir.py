@@ -15,8 +15,17 @@ from tabloop_jax.files import write_text
 from tabloop_jax.train import metrics
 
 CONFIG_FILE = "config.json"
-# These trade memory for time, so a run may resume with other values on other hardware.
-MAY_CHANGE = ("micro_batch_rows", "compute.remat_rows", "compute.remat_loops", "compute.unroll")
+# These suit a run to its hardware, so it may resume with other values.
+MAY_CHANGE = (
+    "micro_batch_rows",
+    "tune_for_cpu",
+    "compute.attention",
+    "compute.float32_columns",
+    "compute.remat_rows",
+    "compute.remat_cells",
+    "compute.remat_loops",
+    "compute.unroll",
+)
 
 
 def read_config(workdir: Path) -> TrainConfig:

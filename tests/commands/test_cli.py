@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from tabloop_jax import TabLoopClassifier, cli, load_weights
+from tabloop_jax.data.table_files import read_features, read_labelled
 from tests.helpers import DATA
 
 RNG = np.random.default_rng(0)
@@ -68,6 +69,17 @@ def test_files_as_people_save_them(tmp_path, expected, style):
     check(pd.read_csv(tmp_path / "output.csv", dtype={"y": str}, keep_default_na=False), expected)
 
 
+def test_the_training_file_settles_what_a_short_test_file_leaves_open(tmp_path):
+    (tmp_path / "train.csv").write_text(
+        ";n;day;kind;y\n0;1.234 kg;31/01/2021;y;p\n1;2,5 kg;01/02/2021;10%;q\n"
+    )
+    (tmp_path / "test.csv").write_text("n;day;kind\n1.234 kg;03/04/2021;10%\n")
+    training = read_labelled(tmp_path / "train.csv", "y")
+    assert list(training.x["n"]) == ["1234", "2.5"] and list(training.y) == ["p", "q"]
+    (row,) = read_features(tmp_path / "test.csv", training).itertuples(index=False)
+    assert tuple(row) == ("1234", pd.Timestamp("2021-04-03", tz="UTC"), "10%")
+
+
 def test_parquet_beside_csv(tmp_path, expected):
     TABLE[:100].to_parquet(train := tmp_path / "train [1].parquet")
     (test := tmp_path / "test [1].csv").write_text(plain(TABLE[100:].drop(columns="y")), "utf-8")
@@ -85,15 +97,16 @@ def test_parquet_beside_csv(tmp_path, expected):
         ("a,b,y\n1,2,p\n", "a\n1\n", "no column 'b'"),
         ("a,y\n1,p\n2,\n", "a\n1\n", "'y' is empty in data row 2"),
         ("a,a,y\n1,2,p\n", "a\n1\n", "more than one column named 'a'"),
-        ("a;y\n1,234;p\n2,500;q\n", "a\n1\n", "'1,234' could have a decimal comma"),
+        ("a;y\n1,234;p\n2,500;q\n", "a\n1\n", "'1,234' could be decimal"),
         ("a,y\n01/02/2024,p\n03/04/2024,q\n", "a\n1\n", "day first or month first"),
         ("a,y\n", "a\n1\n", "has no rows"),
         ("", "a\n1\n", "train.csv"),
         ("a,y\né,p\n".encode("utf-16"), "a\n1\n", "UTF-8"),
-        ("a,y\n1,p\n2,q,extra\n3,p\n", "a\n1\n", "train.csv"),
+        ("a,y\n1,p\n2,q,extra\n3,p\n", "a\n1\n", "row 2 has a value in a column with no"),
+        ("a;y\n999;p\n1.200;q\n", "a\n1\n", "'1.200' could be decimal"),
         (plain(TABLE[4:100].assign(y=TABLE["amount"])), plain(TABLE), "'y' looks continuous"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_errors_are_one_line_and_lose_nothing(tmp_path, capsys, train, test, message):
     (tmp_path / "output.csv").write_text("earlier")

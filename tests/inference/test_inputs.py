@@ -60,7 +60,8 @@ def test_fitting_fixes_a_columns_type():
     assert list(encoded(pd.Categorical(["1", "2", "x"]), [2, 1, 3])) == [1, 0, -1]
     assert list(encoded(["1", "2", "x"], [2.0, np.nan])) == [1, -1]
     assert list(encoded(pd.Categorical([10, 2, 1]), ["2", "10", "x"])) == [1, 2, -1]
-    assert list(encoded(["a", "A", "Yes"], ["A", " yes"])) == [0, 1]
+    with pytest.warns(UserWarning, match="both 'a' and 'A'"):
+        assert list(encoded(["a", "A", "Yes"], ["A", " yes"])) == [0, 1]
     with pytest.warns(UserWarning, match="'c': 'x' is not a number"):
         np.testing.assert_array_equal(encoded([1, 2], ["2", "x", "NA"]), [2, np.nan, np.nan])
 
@@ -139,7 +140,7 @@ def test_three_thousand_columns():
 
 def test_other_columns_at_prediction_are_refused_by_name():
     classifier = TabLoopClassifier().fit(X, Y)
-    with pytest.raises(ValueError, match="got .'x2', 'x0', 'x1', 'x3'"):
+    with pytest.raises(ValueError, match=r"got \['x2', 'x0', 'x1', 'x3'"):
         classifier.predict(X[["x2", "x0", "x1", "x3"]])
     with pytest.raises(ValueError, match="x1"):
         classifier.predict(X.drop(columns="x1"))

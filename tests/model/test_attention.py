@@ -49,7 +49,7 @@ def test_memory_is_linear_in_rows():
 
 
 def test_the_tpu_kernel_matches_in_interpret_mode():
-    qkv, n_keys = inputs(2, 128, 256, 16), np.array([256, 77], np.int32)
+    qkv, n_keys = inputs(2, 130, 200, 16), np.array([200, 77], np.int32)
     with pltpu.force_tpu_interpret_mode():
         actual = jax.block_until_ready(with_gradients(attention.pallas_attention, qkv, n_keys))
     assert_trees_close(actual, with_gradients(sliced, qkv, n_keys), 1e-5)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from sklearn.ensemble import ExtraTreesRegressor
 
 from tabloop_jax.prior import forest, postprocess
@@ -56,6 +57,7 @@ def test_rows_are_reordered_only_to_cover_the_classes():
         assert set(labels[1, orders[1, :20]]) == set(labels[1, orders[1, 20:37]]) == {0, 1}
 
 
+@pytest.mark.filterwarnings("ignore:Some inputs do not have OOB")
 def test_the_forest_decides_as_scikit_learns_does():
     def expected(x, y):
         truth = np.eye(3)[y]

@@ -55,7 +55,7 @@ class Reference:
 
 
 def same_law(a, b):
-    return stats.ks_2samp(np.round(a, 4), np.round(b, 4)).pvalue > 0.001
+    return stats.ks_2samp(a.astype(float).round(4), b.round(4)).pvalue > 0.001
 
 
 def test_weights():

@@ -44,10 +44,13 @@ def test_a_table_depends_on_its_key_and_index_alone():
 
 
 def test_batched_lanes_and_more_padding_make_the_same_tables():
-    batched, tables = sample(rows=72, lanes=Lanes(count=7, batch=5, tile=8)), sample()
+    # The skipped entries leave lanes idle, with nothing valid to work on.
+    request = Request(*(np.pad(field, (0, 9)) for field in REQUEST))
+    batched, tables = sample(request, rows=72, lanes=Lanes(count=7, batch=5, tile=8)), sample()
+    assert not batched.x[48:].any()
     # Rounding differs, and a threshold now and then turns that into another value.
-    agreement = np.isclose(batched.x[:, :64], tables.x, atol=0.01).mean(axis=(1, 2))
-    assert (agreement > 0.98).mean() >= 0.85 and (batched.y[:, :64] == tables.y).mean() > 0.9
+    agreement = np.isclose(batched.x[:48, :64], tables.x, atol=0.01).mean(axis=(1, 2))
+    assert (agreement > 0.98).mean() >= 0.85 and (batched.y[:48, :64] == tables.y).mean() > 0.9
 
 
 def test_the_prior_needs_no_host_and_keeps_float32_products():

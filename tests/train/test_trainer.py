@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from experiments.configs.smoke import SMOKE
-from tabloop_jax import ComputeConfig, TabLoop, TabLoopError, checkpoint
+from tabloop_jax import ComputeConfig, TabLoop, TabLoopError, checkpoint, load_weights
 from tabloop_jax.config import DepthConfig
 from tabloop_jax.data.saved_tables import load_tables, save_tables, table_stream
 from tabloop_jax.tables import stack
@@ -18,6 +18,7 @@ from tabloop_jax.train import step as step_module
 from tabloop_jax.train import workdir
 from tabloop_jax.train.mesh import data_mesh
 from tabloop_jax.train.metrics import read_metrics
+from tabloop_jax.train.optimizer import import_state
 from tabloop_jax.train.sources import SavedSource
 from tabloop_jax.train.trainer import train
 from tests.helpers import DATA, TINY, assert_trees_close, random_table
@@ -191,9 +192,18 @@ def test_a_stage_starts_from_the_weights_before_it(config, finished, copy, tmp_p
     assert not (tmp_path / "refused").exists()
 
 
-def test_a_version_1_checkpoint_still_opens():
-    from tabloop_jax.train.optimizer import import_state
+def test_unfinished_weights_are_never_used_in_silence(copy, tmp_path):
+    shutil.rmtree(copy / "checkpoints" / "12")
+    with pytest.warns(UserWarning, match="step 8 of 12"):
+        load_weights(copy)
+    saver = checkpoint.Saver(tmp_path / "fresh", 0, keep=2)
+    saver.save(checkpoint.load(copy)._replace(step=0))
+    saver.close()
+    with pytest.raises(TabLoopError, match="untrained"):
+        load_weights(tmp_path / "fresh")
 
+
+def test_a_version_1_checkpoint_still_opens():
     saved = checkpoint.load(DATA / "checkpoint_v1")
     assert jax.tree.map(np.shape, saved.params) == jax.tree.map(
         np.shape, TabLoop(saved.config.model).shapes
