@@ -16,12 +16,6 @@ from tabloop_jax.errors import TabLoopError
 
 read_config = command.define_config(str(Path(__file__).with_name("configs") / "quick.py"))
 WORKDIR = flags.DEFINE_string("workdir", None, "The folder for this run.", required=True)
-SWEEP = flags.DEFINE_string(
-    "sweep",
-    "iris,wine,breast_cancer,digits",
-    "The real tables to score at the end: scikit-learn's by name, or a folder of CSV or Parquet "
-    "files with a `target` column. Empty for none.",
-)
 
 
 def main() -> None:
@@ -37,7 +31,7 @@ def main() -> None:
     from tabloop_jax.data.datasets import find_datasets
     from tabloop_jax.train.trainer import train
 
-    sources = find_datasets(SWEEP.value) if SWEEP.value else []
+    sources = find_datasets(config.sweep) if config.sweep else []
     train(config, WORKDIR.value)
     report(config, Path(WORKDIR.value), sources)
     print(f"\nThe checkpoints, metrics and plots are in {WORKDIR.value}")

@@ -92,6 +92,10 @@ class Saver:
         # A real copy: the next step overwrites the device's buffers while the save runs.
         arrays = {"params": checkpoint.params, "optimizer": checkpoint.optimizer}
         arrays = jax.tree.map(np.array, arrays)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
+            raise TabLoopError(
+                f"the weights overflowed at step {checkpoint.step}, and were not saved"
+            )
         record = {
             "format_version": FORMAT_VERSION,
             "step": checkpoint.step,

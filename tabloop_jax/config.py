@@ -213,6 +213,8 @@ class TrainConfig(_Validated):
     heldout_every: int = 5_000
     heldout_tables: int = 1024  # Zero turns the held-out scores off.
     eval_loops: int = 6  # A looped model is scored after each loop up to this one.
+    # The real tables that the launcher scores at the end: scikit-learn's by name, or a folder.
+    sweep: str = "iris,wine,breast_cancer,digits"
     max_skipped_in_a_row: int = 10  # This many non-finite steps in a row stop the run.
 
     def __post_init__(self) -> None:

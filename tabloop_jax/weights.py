@@ -94,7 +94,9 @@ def _read(path: Path, rope: str | None, _stamp: tuple) -> Weights:
             message = f"{path} is unfinished: using step {saved.step} of {saved.config.steps}"
             warnings.warn(message, stacklevel=2)
         # Local paths stay out of a file that is made for sharing.
-        recipe = {**dataclasses.asdict(saved.config), "init_from": "", "saved_tables": ""}
+        recipe = {
+            k: v for k, v in dataclasses.asdict(saved.config).items() if not isinstance(v, str)
+        }
         origin = {"step": saved.step, "flops": saved.progress["flops"], "recipe": recipe}
         return Weights(saved.config.model, saved.params, origin)
     if path.suffix.lower() in (".ckpt", ".pt", ".pth"):

@@ -42,6 +42,7 @@ SMOKE = TrainConfig(
     heldout_every=10,
     heldout_tables=16,
     eval_loops=4,
+    sweep="iris",
 )
 
 

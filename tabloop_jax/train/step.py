@@ -74,7 +74,7 @@ def accumulate(
 def update(
     config: TrainConfig, state: TrainState, totals: Totals, step: Int[Array, ""]
 ) -> tuple[TrainState, Totals, StepMetrics]:
-    """Applies the step, unless any of it is not finite. Also returns the totals, reset to zero."""
+    """Applies the step, unless its loss or gradient is not finite. Also returns the totals, reset to zero."""
     gradients, losses = jax.lax.psum(jax.tree.map(lambda x: x[0], totals), AXIS)
     updates, optimizer = make_optimizer(config.optim).update(
         gradients, state.optimizer, state.params
@@ -82,7 +82,7 @@ def update(
     multiplier = rate_multiplier(step, config.steps, config.optim)
     params = optax.tree.add_scale(state.params, multiplier, updates)
     norm = optax.tree.norm(gradients)
-    finite = jnp.isfinite(losses.loss + norm + optax.tree.sum(params))
+    finite = jnp.isfinite(losses.loss + norm)
     state = optax.tree.where(finite, TrainState(params, optimizer), state)
     signal = qassmax_signal(jax.tree.map(lambda x: x[0], state.params["blocks"]))
     return (

@@ -15,10 +15,11 @@ from tabloop_jax.files import write_text
 from tabloop_jax.train import metrics
 
 CONFIG_FILE = "config.json"
-# These suit a run to its hardware, so it may resume with other values.
+# These change training by rounding at most, so a run may resume with other values.
 MAY_CHANGE = (
     "micro_batch_rows",
     "tune_for_cpu",
+    "sweep",
     "compute.attention",
     "compute.float32_columns",
     "compute.remat_rows",

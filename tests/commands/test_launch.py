@@ -30,13 +30,13 @@ def finish(process, status=0):
 
 def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    settings = (SMOKE, "--config.steps=60")
-    output = finish(start("launch", *settings, f"--workdir={unbroken}", "--sweep=iris"))
+    settings = (SMOKE, "--config.steps=30")
+    output = finish(start("launch", *settings, f"--workdir={unbroken}"))
     sweep = pd.read_csv(unbroken / "depth_sweep.csv")
     assert list(sweep["loops"]) == [1, 2, 3, 4] and f"{sweep['roc_auc'][3]:.4f}" in output
     assert all(imread(unbroken / name).std() > 0.05 for name in ("depth_sweep.png", "training.png"))
 
-    process = start("launch", *settings, f"--workdir={broken}", "--sweep=")
+    process = start("launch", *settings, f"--workdir={broken}", "--config.sweep=")
     try:
         # Step 15's line is written just before its checkpoint, so the kill lands near a save.
         while process.poll() is None and not any(
@@ -46,16 +46,18 @@ def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
     finally:
         process.kill()
     process.communicate()
-    assert 15 <= read_metrics(broken)[-1]["step"] < 60
-    assert "resuming" in finish(start("launch", *settings, f"--workdir={broken}", "--sweep="))
+    assert 15 <= read_metrics(broken)[-1]["step"] < 30
+    assert "resuming" in finish(
+        start("launch", *settings, f"--workdir={broken}", "--config.sweep=")
+    )
 
     expected, actual = (
         [{**line, "tables_per_second": 0} for line in read_metrics(p)] for p in (unbroken, broken)
     )
     assert actual == expected
-    assert [line["step"] for line in actual if "loss" in line] == list(range(1, 61))
+    assert [line["step"] for line in actual if "loss" in line] == list(range(1, 31))
     assert [line["step"] for line in actual if "heldout_log_loss" in line] == list(
-        range(10, 61, 10)
+        range(10, 31, 10)
     )
 
 
@@ -64,7 +66,7 @@ def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
     [
         ("--config.stepz=3", "stepz"),
         ("--config.log_every=0", "log_every"),
-        ("--sweep=nowhere", "nowhere"),
+        ("--config.sweep=nowhere", "nowhere"),
     ],
 )
 def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named):

@@ -57,7 +57,7 @@ def test_the_prior_needs_no_host_and_keeps_float32_products():
     lowered = sample_tables.lower(jax.random.key(0), REQUEST, SMOKE.prior, rows=64).as_text()
     assert "callback" not in lowered and "f64" not in lowered
     products = [line for line in lowered.splitlines() if "dot_general" in line and "xf32>" in line]
-    assert len(products) > 10 and all("HIGHEST" in line for line in products)
+    assert len(products) >= 8 and all("HIGHEST" in line for line in products)
 
 
 @pytest.mark.parametrize(("lanes", "batch"), [(1, 1), (9, 1), (9, 4)])

@@ -198,6 +198,8 @@ def test_unfinished_weights_are_never_used_in_silence(copy, tmp_path):
         load_weights(copy)
     saver = checkpoint.Saver(tmp_path / "fresh", 0, keep=2)
     saver.save(checkpoint.load(copy)._replace(step=0))
+    with pytest.raises(TabLoopError, match="overflowed"):
+        saver.save(checkpoint.load(copy)._replace(params={"w": np.full(2, np.inf)}))
     saver.close()
     with pytest.raises(TabLoopError, match="untrained"):
         load_weights(tmp_path / "fresh")
