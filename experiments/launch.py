@@ -26,7 +26,7 @@ def main() -> None:
     if config.tune_for_cpu:
         runtime.tune_for_cpu(config.group_size)
 
-    # These imports start threads, which must come after the tuning.
+    # These take seconds to import, so a bad flag is reported first.
     from experiments.report import report
     from tabloop_jax.data.datasets import find_datasets
     from tabloop_jax.train.trainer import train

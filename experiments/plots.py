@@ -93,6 +93,6 @@ def gallery(tables: Sequence[HostTable], path: Path) -> None:
         jitter = [0.06 * np.ptp(column) * (len(np.unique(column)) <= 10) for column in x.T[best]]
         points = x[:, best] + jitter * rng.uniform(-1, 1, (len(x), 2))
         axes = figure.add_subplot(down, across, i, xticks=[], yticks=[])
-        axes.scatter(*points.T, c=colormaps["tab10"](y), s=5, linewidths=0)
+        axes.scatter(points[:, 0], points[:, 1], c=colormaps["tab10"](y), s=5, linewidths=0)
         axes.set_title(f"{x.shape[1]} columns, {len(np.unique(y))} classes", fontsize=9)
     _save(figure, path)

@@ -9,26 +9,26 @@ import jax
 
 from tabloop_jax.tables import largest_divisor
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # From glibc's malloc.h.
 
 
 def use_compile_cache() -> None:
     """Keeps compiled programs between runs, in JAX_COMPILATION_CACHE_DIR or the user's cache."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "tabloop_jax" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def reuse_freed_memory() -> None:
-    """Stops glibc from returning large blocks to the system. Call it before any thread starts.
+    """Stops glibc from returning blocks of up to 64 MiB, a thread's heap, to the system.
 
     On a CPU, XLA allocates a program's scratch memory anew for every call, and the page faults of
     touching it again can take a third of a training step.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_TOP_PAD, 2**26)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
 
@@ -36,7 +36,7 @@ def reuse_freed_memory() -> None:
 def split_cpu(devices: int) -> None:
     """Makes the CPU this many devices, unless the user has chosen a count. GPUs are unaffected."""
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and jax.config.jax_num_cpu_devices < 0:
+    if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", devices)
 
 

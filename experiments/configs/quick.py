@@ -36,13 +36,14 @@ QUICK = TrainConfig(
         muon_lr=4e-3, adam_lr=2e-3, weight_decay=0.05, clip_norm=1.0, warmup_fraction=0.04
     ),
     compute=ComputeConfig(unroll=True),
-    steps=1600,
+    steps=2400,
     batch_size=8,
     group_size=8,
+    micro_batch_rows=160,  # One table at a time keeps the scratch memory small enough to reuse.
     tune_for_cpu=True,
     log_every=20,
     checkpoint_every=200,
-    heldout_every=400,
+    heldout_every=600,
     heldout_tables=128,
 )
 

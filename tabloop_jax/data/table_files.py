@@ -1,7 +1,7 @@
 """Reads CSV and Parquet files as people save them, and writes predictions."""
 
-import glob
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +14,7 @@ from tabloop_jax.data.spreadsheet import Spelling, respell
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.files import replacing
 
+_OFFLINE: dict = {"autoinstall_known_extensions": False}
 _TITLE_ROWS = 50  # The header is looked for among this many leading rows.
 
 
@@ -103,15 +104,16 @@ def _read(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str]:
 
 
 def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
-    """Every cell as text. DuckDB finds the separator, the line ends and any lines of title."""
+    """Every cell as text. DuckDB finds the separator."""
     options = "header = false, all_varchar = true, quote = '\"', comment = '', null_padding = true"
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        name = [glob.escape(str(path.absolute()))]
-        separator = connection.execute(
-            f"SELECT Delimiter FROM sniff_csv(?, {options})", name
-        ).fetchall()[0][0]
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as connection:
+        # A copy with one kind of line end, under a name that DuckDB cannot take for a pattern.
+        copy = Path(folder) / "table.csv"
+        copy.write_text(path.read_text("utf-8-sig"), "utf-8")
+        sniffed = connection.execute(f"SELECT Delimiter FROM sniff_csv(?, {options})", [str(copy)])
+        separator = sniffed.fetchall()[0][0]
         query = f"FROM read_csv(?, {options}, parallel = false, hive_partitioning = false)"
-        return connection.execute(query, name).df(), separator
+        return connection.execute(query, [str(copy)]).df(), separator
 
 
 def _below_header(cells: pd.DataFrame, expected: Collection[str], path: Path) -> pd.DataFrame:

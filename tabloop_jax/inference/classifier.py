@@ -99,7 +99,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Takes a NumPy, pandas or Polars table, and labels of any sortable type."""
-        vars(self).pop("ensemble_", None)  # A fit that fails must not leave half of a new model.
+        self.__dict__.pop("ensemble_", None)  # A fit that fails must not leave half of a new model.
         self._check_parameters()
         frame = as_frame(X)
         if frame.empty:
@@ -116,7 +116,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
         self.standardiser_ = Standardiser.fit(x)
         self.class_prior_ = np.bincount(labels) / len(labels)
         trivial = len(self.classes_) == 1 or not self.standardiser_.kept.any()
-        x = in_row_blocks(self.standardiser_, x)
+        x = in_row_blocks(self.standardiser_.__call__, x)
         self.ensemble_ = None if trivial else self._fit_ensemble(x, labels)
         return self
 
@@ -224,7 +224,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value > 0)
 
 
 def _encode_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tabloop_jax.model import Params, Schedule, TabLoop
 from tabloop_jax.model.block import KeysValues
+from tabloop_jax.model.layers import apply
 from tabloop_jax.model.loop import Run, State
 
 _program = functools.partial(jax.jit, static_argnums=0)
@@ -32,9 +33,8 @@ def encode_columns(
         context = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), context)
     else:
         context = jnp.tile(context, count)
-    variables = {"params": params["encoder"]}
-    cells, summaries = model.encoder.apply(
-        variables, groups, labels, context, method="encode_columns"
+    cells, summaries = apply(
+        model.encoder, params["encoder"], groups, labels, context, method="encode_columns"
     )
     summaries = [] if isinstance(context, list) else summaries  # Returning them would copy them.
     summaries = jax.tree.map(lambda x: x.reshape(count, batch, columns, *x.shape[1:]), summaries)
@@ -45,14 +45,12 @@ def encode_columns(
 def encode_rows(
     model: TabLoop, params: Params, cells: Float[Array, "B M T cell"], n_columns: Int[Array, " B"]
 ) -> State:
-    return model.encoder.apply(
-        {"params": params["encoder"]}, cells, n_columns, method="encode_rows"
-    )
+    return apply(model.encoder, params["encoder"], cells, n_columns, method="encode_rows")
 
 
 @_program
 def add_labels(model: TabLoop, params: Params, rows: State, labels: Int[Array, "B T"]) -> State:
-    return model.encoder.apply({"params": params["encoder"]}, rows, labels, method="add_labels")
+    return apply(model.encoder, params["encoder"], rows, labels, method="add_labels")
 
 
 def _one_loop(

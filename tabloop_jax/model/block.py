@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from tabloop_jax.model.attention import Counts, Keys, Queries, attend
-from tabloop_jax.model.layers import MLP, Linear, affine, layer_norm
+from tabloop_jax.model.layers import MLP, Linear, affine, apply, layer_norm
 
 QASSMAX_HIDDEN = 64
 ROPE_BASE = 100_000.0
@@ -33,7 +33,8 @@ class QASSMax(nn.Module):
     """Query-aware scalable softmax: q * MLP_base(ln N) * (1 + tanh MLP_query(q)), in float32."""
 
     @nn.compact
-    def __call__(self, q: Float[Array, "#B Q H E"], n_keys: Int[Array, " B"]) -> Queries:
+    def __call__(self, q: Float[Array, "#B Q H E"], n_keys: Counts) -> Queries:
+        assert n_keys is not None, "QASSMax needs the number of keys"
         heads, size = q.shape[-2:]
         log_n = jnp.log(jnp.maximum(n_keys, 1).astype(jnp.float32))
         base = MLP(QASSMAX_HIDDEN, heads * size, name="base")(log_n[:, None])
@@ -45,7 +46,7 @@ def qassmax_signal(block: dict) -> Float[Array, ""]:
     """The largest |MLP_base(ln 512)| of a block. Runaway growth is a sign of divergence."""
     base = block["qassmax"]["base"]
     mlp = MLP(QASSMAX_HIDDEN, len(base["output"]["bias"]))
-    return jnp.max(jnp.abs(mlp.apply({"params": base}, jnp.log(jnp.full(1, 512.0)))))
+    return jnp.max(jnp.abs(apply(mlp, base, jnp.log(jnp.full(1, 512.0)))))
 
 
 class Block(nn.Module):

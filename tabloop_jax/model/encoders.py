@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
@@ -18,9 +18,11 @@ from tabloop_jax.tables import Tables, leading
 GROUP_OFFSETS = (1, 2, 4)
 NO_LABEL = -1
 
+Indices = Int[Array, "M ..."] | Int[np.ndarray, "M ..."]
 
-def group_columns(groups: Int[ArrayLike, " M"], n_columns: Int[ArrayLike, ""]) -> Int[Array, "M 3"]:
-    """Group j reads the live columns j + 1, j + 2 and j + 4, cyclically."""
+
+def group_columns(groups: Indices, n_columns: Array | int) -> Indices:
+    """Group j reads the live columns j + 1, j + 2 and j + 4, cyclically. The result is [M, 3]."""
     return (groups[:, None] + np.array(GROUP_OFFSETS)) % n_columns
 
 
@@ -79,16 +81,16 @@ class Encoder(nn.Module):
         cells += LabelEmbedding(width, name="cell_labels")(labels)[:, None]
         cells = cells.astype(dtype).reshape(batch * columns, rows, width)
 
-        def summarise(i: int, cells: Array) -> Array:
+        def summarise(i: int, cells: Array, n_context: Array) -> Array:
             shape = (self.config.inducing_vectors, width)
             inducing = self.param(f"inducing_{i}", nn.initializers.normal(0.02), shape)
             options = {"qassmax": True, "max_keys": self.max_context}
             block = self.block(f"summarise_{i}", size, heads, dtype, **options)
-            return block(inducing[None].astype(dtype), jnp.repeat(context, columns), cells)[0]
+            return block(inducing[None].astype(dtype), jnp.repeat(n_context, columns), cells)[0]
 
         summaries = []
         for i in range(self.config.column_blocks):
-            summary = context[i] if isinstance(context, list) else summarise(i, cells)
+            summary = context[i] if isinstance(context, list) else summarise(i, cells, context)
             cells, used = self.block(f"distribute_{i}", size, heads, dtype)(cells, None, summary)
             summaries.append(used)
         return cells.reshape(batch, columns, rows, width), summaries

@@ -1,5 +1,7 @@
 """Linear maps, norms and MLPs, with TabICLv2's constants. `initial.py` has their initial values."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,11 @@ def gelu(x: Array) -> Array:
 def layer_norm(name: str, dtype: DTypeLike) -> nn.LayerNorm:
     """Computes in float32, and returns `dtype`."""
     return nn.LayerNorm(epsilon=1e-5, use_fast_variance=False, dtype=dtype, name=name)
+
+
+def apply(module: nn.Module, params: dict, *inputs: Any, method: str | None = None) -> Any:
+    """Calls a module, or one of its methods, as a pure function of its parameters."""
+    return module.apply({"params": params}, *inputs, method=method)
 
 
 class Linear(nn.Module):

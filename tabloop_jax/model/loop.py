@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from tabloop_jax.model.schedule import Schedule
 
@@ -59,5 +59,5 @@ def run_blocks(
     return Run(state, taps, kept)
 
 
-def _select(blocks: Any, index: Array) -> Any:
+def _select(blocks: Any, index: ArrayLike) -> Any:
     return jax.tree.map(lambda x: x.at[index].get(mode="fill", fill_value=jnp.nan), blocks)

@@ -14,7 +14,7 @@ from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.encoders import Encoder
 from tabloop_jax.model.initial import initial_values
-from tabloop_jax.model.layers import Linear, gelu, layer_norm, precision
+from tabloop_jax.model.layers import Linear, apply, gelu, layer_norm, precision
 from tabloop_jax.model.loop import Run, State, run_blocks
 from tabloop_jax.model.schedule import Schedule
 from tabloop_jax.tables import Tables, abstract_tables
@@ -98,7 +98,7 @@ class TabLoop:
 
     def encode(self, params: Params, tables: Tables) -> State:
         """X0: each row's vector, plus its label's embedding if it is in the context."""
-        return self.encoder.apply({"params": params["encoder"]}, tables)
+        return apply(self.encoder, params["encoder"], tables)
 
     def inject(self, params: Params, state: State, x0: State) -> State:
         """The input of a block: S + X0 (Eq. 2), S alone, or W [S; X0] (Appendix A.3)."""
@@ -123,7 +123,7 @@ class TabLoop:
         """
 
         def apply_block(block: tuple[Params, KeysValues | None], state: State) -> tuple[State, Any]:
-            return self.block.apply({"params": block[0]}, state, n_context, block[1])
+            return apply(self.block, block[0], state, n_context, block[1])
 
         remat = self.compute.remat_loops or state.shape[1] > self.compute.remat_rows
         return run_blocks(
@@ -138,7 +138,7 @@ class TabLoop:
 
     def decode(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
         """The logits of Eq. 3. One decoder serves every depth."""
-        return self.decoder.apply({"params": params["decoder"]}, state)
+        return apply(self.decoder, params["decoder"], state)
 
     def logits(
         self, params: Params, tables: Tables, schedule: Schedule | None = None

@@ -33,7 +33,7 @@ class Leaves(enum.IntEnum):
 
 
 def merge(how: Array, old: Signal, new: Signal) -> Signal:
-    branches = [jnp.add, jnp.multiply, jnp.maximum, jnp.logaddexp, lambda _, new: new]
+    branches: list = [jnp.add, jnp.multiply, jnp.maximum, jnp.logaddexp, lambda _, new: new]
     return jax.lax.switch(how, branches, old, new)
 
 

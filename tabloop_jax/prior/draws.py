@@ -64,10 +64,10 @@ class Position(NamedTuple):
         return Position(jnp.clip(1.2 * self.t - 0.1, 0, 1))
 
     def linear(self, low: ArrayLike, high: ArrayLike) -> Float[Array, "..."]:
-        return low + self.t * jnp.subtract(high, low)
+        return self.t * jnp.subtract(high, low) + low
 
     def log(self, low: ArrayLike, high: ArrayLike) -> Float[Array, "..."]:
-        return low * jnp.exp(self.t * jnp.log(jnp.divide(high, low)))
+        return jnp.exp(self.t * jnp.log(jnp.divide(high, low))) * low
 
     def integer(self, low: ArrayLike, high: ArrayLike) -> Int[Array, "..."]:
         return jnp.minimum(self.linear(low, high + 1).astype(jnp.int32), high)

@@ -5,6 +5,7 @@ fixed number at a time under `vmap`, so an accelerator gets large kernels. With 
 batched, and nested `switch`es skip their other branches, which suits a CPU.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -90,9 +91,8 @@ def run_tasks(
 
     def sweep(state: State) -> State:
         for i in range(len(tasks)):
-            state = jax.lax.while_loop(
-                lambda s, i=i: is_due(s, i), lambda s, i=i: run_batch(s, i), state
-            )
+            due, run = functools.partial(is_due, index=i), functools.partial(run_batch, index=i)
+            state = jax.lax.while_loop(due, run, state)
         return state
 
     return jax.lax.while_loop(lambda s: jnp.any(waiting(s) < len(tasks)), sweep, state)

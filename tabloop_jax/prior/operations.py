@@ -1,7 +1,7 @@
 """What each instruction reads from a table's memory, computes, and writes back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -116,7 +116,7 @@ def operations(config: PriorConfig, tile: int) -> list[Operation]:
     any_input = [(w, w) for w in sorted({inputs for inputs, _ in pairs})]
     any_node = [(w, w) for w in sorted({outputs for _, outputs in pairs})]
     one_slice = [(MAX_CLASSES, MAX_CLASSES)]
-    table = {
+    table: dict[Op, tuple[Callable[[Frame], list[Write]], Sequence]] = {
         Op.POINTS: (_points, any_node),
         Op.CONCATENATE: (_concatenate, any_input),
         Op.QUADRATIC: (_resizing(functions.quadratic), pairs),

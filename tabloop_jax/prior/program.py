@@ -9,7 +9,7 @@ import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.graph import Columns, Graph, Layout
 
 NONE = -1
+Field = Any  # An integer, traced or not, or an array of them.
 
 
 class Op(enum.IntEnum):
@@ -79,14 +80,14 @@ class Memory:
 class Instruction(NamedTuple):
     """`op` maps `inputs` channels at `source` to `outputs` channels at `target`."""
 
-    op: ArrayLike
-    source: ArrayLike
-    inputs: ArrayLike
-    target: ArrayLike
-    outputs: ArrayLike
-    rows: ArrayLike
-    argument: ArrayLike = 0  # A node, a column, a kind of merge, or the seed of base points.
-    parent: ArrayLike = NONE  # The node whose gain scales the input.
+    op: Field
+    source: Field
+    inputs: Field
+    target: Field
+    outputs: Field
+    rows: Field
+    argument: Field = 0  # A node, a column, a kind of merge, or the seed of base points.
+    parent: Field = NONE  # The node whose gain scales the input.
 
 
 class Call(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from tabloop_jax.config import PriorConfig
 from tabloop_jax.prior import graph, postprocess
@@ -32,10 +32,10 @@ class Shape(NamedTuple):
 class Request(NamedTuple):
     """The tables to make. With the key, an entry determines its table."""
 
-    index: Int[ArrayLike, " B"]
-    rows: Int[ArrayLike, " B"]
-    context: Int[ArrayLike, " B"]
-    columns: Int[ArrayLike, " B"]
+    number: Int[Array, " B"]
+    rows: Int[Array, " B"]
+    context: Int[Array, " B"]
+    columns: Int[Array, " B"]
 
 
 def draw_shape(rng: np.random.Generator, config: PriorConfig) -> Shape:
@@ -107,7 +107,7 @@ class _Sampler:
         return self.finish_task + 1
 
     def run(self) -> Tables:
-        n, count = len(self.request.index), self.lanes.count
+        n, count = len(self.request.number), self.lanes.count
         table, zeros = jnp.arange(count), jnp.zeros(count, jnp.int32)
         plan = jax.eval_shape(self._draw_plan, 0, 0)[0]
         state = _State(
@@ -149,7 +149,7 @@ class _Sampler:
         return take(state.memory.reshape(-1, self.rows), lane * state.memory.shape[1] + channels)
 
     def _table_draws(self, table: Array) -> Draws:
-        return self.draws.fold(self.request.index[table])
+        return self.draws.fold(self.request.number[table])
 
     def _classes(self, table: Array) -> Array:
         """The class count, which a retry keeps."""
@@ -170,6 +170,7 @@ class _Sampler:
         suits = (step.op == op) & (step.inputs <= inputs) & (step.outputs <= outputs)
         suits = jnp.concatenate([suits, step.op == Op.SKIP], axis=1)  # A SKIP leads to `finish`.
         state, structure = jnp.stack([draws.low, draws.high]), Structure(columns, dag, layout)
+        assert draws.pools is not None
         plan = _Plan(state, draws.pools, structure, program, jnp.argmax(suits, axis=1))
         return plan, fits & jnp.all(suits.any(axis=1))
 
@@ -187,7 +188,7 @@ class _Sampler:
         def run_lane(lane: Array) -> list:
             plan, counter = state.plan, state.counter[lane]
             instruction = Instruction(*plan.program[lane, counter])
-            draws = Draws(*plan.state[lane], plan.pools[lane])
+            draws = Draws(plan.state[lane, 0], plan.state[lane, 1], plan.pools[lane])
             frame = Frame(
                 read=lambda start, count: jax.lax.dynamic_slice(
                     state.memory, (lane, start, 0), (1, count, self.rows)

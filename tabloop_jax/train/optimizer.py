@@ -59,7 +59,7 @@ def orthogonalise(updates: Params, _: Params | None = None) -> Params:
         for i, part in zip(members, parts, strict=True):
             part = part.reshape(wide[i].shape)
             leaves[i] = part.mT if tall[i] else part
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def make_optimizer(config: OptimConfig) -> optax.GradientTransformation:
@@ -95,7 +95,9 @@ def import_state(config: OptimConfig, params: Params, saved: dict[str, Any]) -> 
     state = jax.eval_shape(make_optimizer(config).init, params)
     for name in _STATE_FIELDS:
         structure = jax.tree.structure(optax.tree.get(state, name))
-        state = optax.tree.set(state, **{name: structure.unflatten(jax.tree.leaves(saved[name]))})
+        state = optax.tree.set(
+            state, **{name: jax.tree.unflatten(structure, jax.tree.leaves(saved[name]))}
+        )
     return state
 
 

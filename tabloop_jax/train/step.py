@@ -74,7 +74,7 @@ def accumulate(
 def update(
     config: TrainConfig, state: TrainState, totals: Totals, step: Int[Array, ""]
 ) -> tuple[TrainState, Totals, StepMetrics]:
-    """Applies the step, unless its loss or gradient is not finite. Also returns the totals, reset to zero."""
+    """Applies the step if its loss and gradient are finite, and resets the totals to zero."""
     gradients, losses = jax.lax.psum(jax.tree.map(lambda x: x[0], totals), AXIS)
     updates, optimizer = make_optimizer(config.optim).update(
         gradients, state.optimizer, state.params
