@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.functions import nearest_rows
-from tabloop_jax.prior.kernels import first_minimum, power
+from tabloop_jax.prior.kernels import power
 from tabloop_jax.prior.matrices import weights
 from tabloop_jax.prior.padded import Axis, Signal, standardise
 
@@ -58,7 +58,7 @@ def sample_categories(draws: Draws, z: Signal, rows: Axis, categories: Axis) -> 
     logits = draws.tagged("sharpness").log(0.1, 10) * standardise(z, rows) + bias
     logits = jnp.where(jnp.isfinite(logits), logits, 0)
     gumbel = -jnp.log(-jnp.log(draws.uniform("gumbel", *z.shape)))
-    return first_minimum(categories.keep_first(-logits - gumbel, jnp.inf), axis=0)
+    return jnp.argmax(categories.keep_first(logits + gumbel, -jnp.inf), axis=0)
 
 
 def categorise(

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES
 from tabloop_jax.prior.draws import Draws
-from tabloop_jax.prior.kernels import first_minimum, take
+from tabloop_jax.prior.kernels import take
 from tabloop_jax.prior.padded import Axis, Signal
 
 TREES = 25
@@ -36,7 +36,7 @@ def best_splits(
     sides = (jnp.unstack(side, axis=1) for side in (on_right, total - on_right))
     purity = sum(sum(count**2 for count in side) / sum(side) for side in sides)
     purity = jnp.nan_to_num(purity, nan=-1)  # An empty side is no split.
-    best = first_minimum(-purity, axis=1)
+    best = jnp.argmax(purity, axis=1)
     threshold = jnp.where(purity.max(axis=1) > 0, thresholds[jnp.arange(nodes), best], jnp.inf)
     return x[jnp.arange(len(x)), best[node]] > threshold[node]
 

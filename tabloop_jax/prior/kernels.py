@@ -23,7 +23,11 @@ def materialise(x: Array, axis: Axis) -> Array:
 
 
 def first_minimum(x: Array, axis: int) -> Int[Array, "..."]:
-    """`argmin`, as two plain minima, which a CPU vectorises."""
+    """`argmin`, as two plain minima, which a CPU vectorises.
+
+    It reads `x` twice, so `x` must be stored, as a loop's result is: XLA may round a recomputed
+    value differently each time.
+    """
     position = jax.lax.broadcasted_iota(jnp.float32, x.shape, axis)
     larger = x > x.min(axis=axis, keepdims=True)
     return jnp.where(larger, jnp.inf, position).min(axis=axis).astype(jnp.int32)
