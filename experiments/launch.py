@@ -24,6 +24,7 @@ def main() -> None:
         raise TabLoopError("--workdir is empty")
     runtime.use_compile_cache()
     if config.tune_for_cpu:
+        runtime.restart_with_huge_pages()
         runtime.tune_for_cpu(config.group_size)
 
     # These take seconds to import, so a bad flag is reported first.

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 import jax
@@ -31,6 +32,18 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TOP_PAD, 2**26)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def restart_with_huge_pages() -> None:
+    """Replaces the process by one whose allocator asks for 2 MiB pages, where Linux offers them.
+
+    Scratch memory that is too large to reuse then costs 500 times fewer faults. glibc reads
+    the setting only as a process starts, so a command calls this before it has done anything.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and "glibc.malloc.hugetlb" not in tunables:
+        os.environ["GLIBC_TUNABLES"] = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def split_cpu(devices: int) -> None:

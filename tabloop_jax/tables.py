@@ -59,6 +59,10 @@ def largest_divisor(n: int, most: int) -> int:
     return max(size for size in range(1, max(1, min(n, most)) + 1) if n % size == 0)
 
 
+def spans(total: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, total, size)]
+
+
 def abstract_tables(count: int, rows: int, columns: int) -> Tables:
     """The shapes and dtypes of a batch, for compiling without data."""
     x = jax.ShapeDtypeStruct((count, rows, columns), np.float32)

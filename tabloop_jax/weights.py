@@ -46,8 +46,15 @@ class Weights:
                 raise TabLoopError("{} is {}, where the config needs {}".format(name, *shapes))
 
     @functools.cached_property
-    def on_device(self) -> Params:
-        return jax.device_put(self.params)
+    def on_device(self) -> tuple[Params, list[Params]]:
+        """The parameters without the in-context blocks, and each block's as a stack of one."""
+        rest = jax.device_put({k: v for k, v in self.params.items() if k != "blocks"})
+        carry = {k: v for k, v in rest.items() if k == "carry"}
+        stacks = (
+            jax.tree.map(lambda x, i=i: x[i : i + 1], self.params["blocks"])
+            for i in range(self.config.icl_blocks)
+        )
+        return rest, [{"blocks": jax.device_put(stack), **carry} for stack in stacks]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "params": self.params, "origin": self.origin}

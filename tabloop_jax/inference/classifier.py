@@ -20,10 +20,10 @@ from tabloop_jax.config import ComputeConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference import sizes
 from tabloop_jax.inference.columns import ColumnEncoder, as_frame
-from tabloop_jax.inference.context import Network
 from tabloop_jax.inference.ensemble import Ensemble
 from tabloop_jax.inference.members import draw_members
 from tabloop_jax.inference.normalise import Matrix, Standardiser, in_row_blocks
+from tabloop_jax.inference.runner import Runner
 from tabloop_jax.model import TabLoop
 from tabloop_jax.weights import load_weights
 
@@ -155,8 +155,9 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
             warnings.warn(f"{message} recipe, so accuracy may suffer", stacklevel=3)
         rng, config = check_random_state(self.random_state), self.weights_.config
         members = draw_members(self.n_estimators, columns, len(self.classes_), rng)
-        network = Network(TabLoop(config, ComputeConfig(dtype=self._dtype(rows))), self.weights_)
-        ensemble = Ensemble(network, z, labels, members, self.temperature)
+        compute = ComputeConfig(dtype=self._dtype(rows), unroll=True)
+        runner = Runner(TabLoop(config, compute), self.weights_)
+        ensemble = Ensemble(runner, z, labels, members, self.temperature)
         if self.n_loops == "auto" and not config.untied:
             self.n_loops_used_ = ensemble.settled_loops(max(8, 2 * config.loops), rng)
         if self.kv_cache:

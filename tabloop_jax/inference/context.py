@@ -4,52 +4,25 @@ Queries never affect the context, so the context is encoded first, and queries t
 left: summaries of its columns, and keys and values for each application of a block.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from tabloop_jax.inference import programs, sizes
+from tabloop_jax.inference import programs
 from tabloop_jax.inference.members import Member, label_digits
-from tabloop_jax.model import TabLoop
+from tabloop_jax.inference.runner import Runner
 from tabloop_jax.model.block import KeysValues
 from tabloop_jax.model.encoders import NO_LABEL, group_columns
 from tabloop_jax.model.loop import State
-from tabloop_jax.tables import largest_divisor
-from tabloop_jax.weights import Weights
+from tabloop_jax.tables import largest_divisor, spans
 
 # A table without and with the power transform.
-Views = dict[bool, Float[np.ndarray, "rows columns"]]
-Rows = Float[np.ndarray, "B rows D"]
-
-
-@dataclass(frozen=True)
-class Network:
-    model: TabLoop
-    weights: Weights
-
-    @property
-    def budget(self) -> sizes.Budget:
-        return sizes.Budget.for_platform()
-
-    def __call__(self, program: Callable, *inputs: Any) -> Any:
-        return program(self.model, self.weights.on_device, *inputs)
-
-
-def _pad(x: np.ndarray, axis: int, size: int, fill: int = 0) -> np.ndarray:
-    if x.shape[axis] == size:
-        return x
-    widths = [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]
-    return np.pad(x, widths, constant_values=fill)
-
-
-def _spans(total: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, total, size)]
+Views = dict[bool, Float[np.ndarray, "columns rows"]]
+Rows = Float[np.ndarray | Array, "B rows D"]
 
 
 class _PicklesFromHost:
@@ -68,101 +41,115 @@ class _PicklesFromHost:
 class RowEncoder(_PicklesFromHost):
     """The column and row encoders of some members, once they have read the training table."""
 
-    def __init__(self, network: Network, members: Sequence[Member], classes: int) -> None:
-        self.network, self.members, self.classes = network, members, classes
+    def __init__(self, runner: Runner, members: Sequence[Member], classes: int) -> None:
+        self.runner, self.members, self.classes = runner, members, classes
         self.n_columns = len(members[0].order)
-        self.columns = sizes.padded_columns(self.n_columns)
-        self.summaries: list[KeysValues] = []
+        self.columns = runner.budget.padded_columns(self.n_columns)
+        self.summaries: programs.Summaries = []
 
     def read_context(self, views: Views, labels: Int[np.ndarray, "B rows"]) -> Rows:
         """Summarises the columns, a few at a time, and returns the context's row vectors."""
-        batch, n = labels.shape
-        rows, budget = sizes.padded_rows(n), self.network.budget
+        run, (batch, n) = self.runner, labels.shape
+        rows = run.budget.padded_rows(n)
         digits = _pad(label_digits(labels, self.classes), 2, rows, NO_LABEL).astype(np.int32)
-        per_column = batch * rows * self.network.model.config.cell_width
-        together = largest_divisor(self.columns, budget.chunk // (len(digits) * per_column))
-        keep_cells = self.columns * per_column <= budget.held
+        per_column = batch * rows * run.model.config.cell_width
+        together = largest_divisor(self.columns, run.budget.chunk // (len(digits) * per_column))
+        keep = self.columns * per_column <= run.budget.held
         cells, summaries = [], []
-        for span in _spans(self.columns, together):
-            groups = _pad(self._groups(views, slice(None), span), 2, rows)
-            part, summary = self.network(programs.encode_columns, groups, digits, _full(batch, n))
-            summaries.append(jax.device_get(summary))
-            cells += [np.asarray(part)] * keep_cells
-        self.summaries = jax.tree.map(lambda *x: jax.device_put(np.concatenate(x, 2)), *summaries)
+        for span in spans(self.columns, together):
+            groups = _pad(self._groups(views, slice(None), span), 3, rows)
+            part, summary = run(programs.summarise_columns, groups, digits, _full(batch, n), keep)
+            summaries.append(summary)
+            cells += [run.hold(part)] if keep else []
+        self.summaries = jax.tree.map(lambda *x: jax.device_put(run.join(x, 2)), *summaries)
         return self._encode(views, digits[..., :n], cells)
 
     def read_queries(self, views: Views) -> Rows:
-        n = len(next(iter(views.values())))
+        n = next(iter(views.values())).shape[1]
         shape = (len(self.summaries[0].keys), len(self.members), n)
         return self._encode(views, np.full(shape, NO_LABEL, np.int32), [])
 
-    def _encode(self, views: Views, digits: np.ndarray, kept_cells: list[np.ndarray]) -> Rows:
+    def _encode(self, views: Views, digits: np.ndarray, kept_cells: list[Any]) -> Rows:
         """Row vectors. Cells that were too many to keep are made again from the summaries."""
-        count, batch, n = digits.shape
-        per_row = count * batch * self.columns * self.network.model.config.cell_width
-        size, vectors = self.network.budget.row_chunk(n, per_row), []
-        for span in _spans(n, size):
+        run, (count, batch, n) = self.runner, digits.shape
+        per_row = count * batch * self.columns * run.model.config.cell_width
+        size, vectors = run.budget.encoder_chunk(n, per_row), []
+        for span in spans(n, size):
             if kept_cells:
-                cells = _pad(np.concatenate([part[:, :, span] for part in kept_cells], 1), 2, size)
+                cells = _pad(run.join([part[:, :, span] for part in kept_cells], 1), 2, size)
             else:
-                groups = _pad(self._groups(views, span, slice(None)), 2, size)
+                groups = _pad(self._groups(views, span, slice(None)), 3, size)
                 labels = _pad(digits[..., span], 2, size, NO_LABEL)
-                cells, _ = self.network(programs.encode_columns, groups, labels, self.summaries)
-            encoded = self.network(programs.encode_rows, cells, _full(batch, self.n_columns))
-            vectors.append(np.asarray(encoded))
-        return np.concatenate(vectors, axis=1)[:, :n]
+                cells = run(programs.read_summaries, groups, labels, self.summaries)
+            vectors.append(run(programs.encode_rows, cells, _full(batch, self.n_columns)))
+        return run.join(vectors, 1)  # Padding stays, so that no shape depends on the exact count.
 
-    def _groups(self, views: Views, rows: slice, columns: slice) -> Float[np.ndarray, "B M T 3"]:
+    def _groups(self, views: Views, rows: slice, columns: slice) -> Float[np.ndarray, "B M 3 T"]:
         read = group_columns(np.arange(self.columns)[columns], self.n_columns)
-        return np.stack([views[m.power][rows][:, m.order[read]] for m in self.members]).swapaxes(
-            1, 2
-        )
+        return np.stack([views[m.power][m.order[read], rows] for m in self.members])
 
 
 class Choice(_PicklesFromHost):
     """The in-context stage for one choice among at most ten groups of classes."""
 
-    def __init__(self, network: Network, rows: Rows, groups: Int[np.ndarray, "B rows"]) -> None:
+    def __init__(self, runner: Runner, rows: Rows, groups: Int[np.ndarray, "B rows"]) -> None:
         """The context is the rows whose group is not NO_LABEL, which may differ between members."""
-        self.network = network
+        self.runner, (batch, _, width) = runner, rows.shape
         self.n_context = (groups != NO_LABEL).sum(axis=1, dtype=np.int32)
-        size = sizes.padded_rows(int(self.n_context.max()))
-        first = np.argsort(groups == NO_LABEL, axis=1, kind="stable")[:, :size]
-        rows, groups = (
-            np.take_along_axis(rows, first[..., None], 1),
-            np.take_along_axis(groups, first, 1),
-        )
-        labels = _pad(groups, 1, size, NO_LABEL).astype(np.int32)
-        self.x0 = network(programs.add_labels, _pad(rows, 1, size), labels)
+        chunks = runner.budget.context_chunks(int(self.n_context.max()), batch * width)
+        groups = _pad(groups, 1, max(sum(chunks), groups.shape[1]), NO_LABEL).astype(np.int32)
+        first = np.argsort(groups == NO_LABEL, axis=1, kind="stable")[:, : sum(chunks)]
+        member, last = np.arange(batch)[:, None], rows.shape[1] - 1
+        self.x0 = [
+            runner(programs.add_labels, rows[member, np.minimum(i, last)], groups[member, i])
+            for i in np.split(first, len(chunks), axis=1)
+        ]
         self.cache: list[KeysValues] = []
 
     def fill_cache(self, loops: int) -> None:
-        self.cache = list(itertools.islice(self._context_loops(), loops))
+        self.cache = list(itertools.islice(self._context(), loops * self.runner.blocks))
 
-    def _context_loops(self) -> Iterator[KeysValues]:
-        state = self.x0
-        for loop in itertools.count():
-            state, made = self.network(
-                programs.loop_context, state, self.x0, self.n_context, loop > 0
-            )
-            yield made
+    def _context(self) -> Iterator[KeysValues]:
+        """Each application's keys and values. The context moves on only if more are asked for."""
+        states = self.x0
+        for step in itertools.count():
+            inputs = (states, self.x0, self.n_context, step > 0)
+            cache = self.runner(programs.keys_values, *inputs, step=step)
+            yield cache
+            states = self._advance(step, states, self.x0, cache)
 
-    def states(self, queries: Rows, loops: int) -> Iterator[list[State]]:
-        """The queries' states, in chunks, after each loop. A loop runs only on demand."""
-        batch, n, width = queries.shape
-        size = self.network.budget.row_chunk(n, batch * width)
-        states = x0 = [jax.device_put(_pad(queries[:, span], 1, size)) for span in _spans(n, size)]
-        context = self.cache if len(self.cache) >= loops else self._context_loops()
-        for loop, cache in zip(range(loops), context, strict=False):
-            advance = functools.partial(self.network, programs.loop_queries)
-            states = [
-                advance(state, start, self.n_context, loop > 0, cache)
-                for state, start in zip(states, x0, strict=True)
-            ]
-            yield jax.block_until_ready(states)  # Otherwise every loop's keys would queue up.
+    def _advance(
+        self, step: int, states: list[State], x0: list[State], cache: KeysValues
+    ) -> list[State]:
+        return [
+            self.runner(programs.advance, state, start, self.n_context, step > 0, cache, step=step)
+            for state, start in zip(states, x0, strict=True)
+        ]
+
+    def states(self, queries: Rows, n: int, loops: int) -> Iterator[list[State]]:
+        """The first `n` queries' states, in chunks, after each loop. A loop runs on demand."""
+        (batch, _, width), steps = queries.shape, loops * self.runner.blocks
+        sizes = self.runner.budget.query_chunks(n, batch * width, self.x0[0].shape[1])
+        states = x0 = [
+            jax.device_put(_pad(queries[:, end - size : end], 1, size))
+            for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
+        ]
+        context = self.cache if len(self.cache) >= steps else self._context()
+        for step, cache in zip(range(steps), context, strict=False):
+            states = self._advance(step, states, x0, cache)
+            if (step + 1) % self.runner.blocks == 0:
+                yield jax.block_until_ready(states)  # Otherwise every loop's keys would queue up.
 
     def logits(self, states: list[State]) -> Float[np.ndarray, "B padded 10"]:
-        return np.concatenate([self.network(programs.decode, state) for state in states], axis=1)
+        return np.concatenate([self.runner(programs.decode, state) for state in states], axis=1)
+
+
+def _pad(x: Any, axis: int, size: int, fill: int = 0) -> Any:
+    """Pads with the library that holds the array, so that it stays where it is."""
+    if x.shape[axis] == size:
+        return x
+    widths = [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]
+    return x.__array_namespace__().pad(x, widths, constant_values=fill)
 
 
 def _full(batch: int, value: int) -> Int[np.ndarray, " B"]:

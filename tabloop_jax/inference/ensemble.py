@@ -1,6 +1,8 @@
 """An ensemble fitted to one numeric table: class probabilities and embeddings, loop by loop."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,13 @@ from tqdm import tqdm
 from tabloop_jax.config import MAX_CLASSES
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference import sizes
-from tabloop_jax.inference.context import Choice, Network, RowEncoder, Rows, Views
+from tabloop_jax.inference.context import Choice, RowEncoder, Rows, Views
 from tabloop_jax.inference.members import Member, class_tree, label_digits
 from tabloop_jax.inference.normalise import Matrix, Normaliser
+from tabloop_jax.inference.runner import Runner, in_threads
 from tabloop_jax.model.encoders import NO_LABEL
-from tabloop_jax.tables import largest_divisor
+from tabloop_jax.runtime import usable_cores
+from tabloop_jax.tables import largest_divisor, spans
 
 # `n_loops="auto"` stops once a loop moves the predictions by less than this KL divergence.
 SETTLED = 1e-3
@@ -32,14 +36,14 @@ class Team(NamedTuple):
 class Ensemble:
     def __init__(
         self,
-        network: Network,
+        runner: Runner,
         z: Matrix,
         y: Int[np.ndarray, " rows"],
         members: Sequence[Member],
         temperature: float,
     ) -> None:
         """`z` is standardised, and `y` holds every class from zero up."""
-        self.network, self.y, self.members, self.temperature = network, y, members, temperature
+        self.runner, self.y, self.members, self.temperature = runner, y, members, temperature
         self.classes = int(y.max()) + 1
         self.tree = list(class_tree(np.arange(self.classes)))
         self.normalisers = {power: Normaliser.fit(z, power) for power in {m.power for m in members}}
@@ -47,39 +51,43 @@ class Ensemble:
         self.cached: list[Team] = []
 
     def fill_cache(self, loops: int) -> None:
-        counts, model = np.bincount(self.y), self.network.model
-        rows = sum(sizes.padded_rows(int(counts[np.concatenate(n)].sum())) for n in self.tree)
+        counts, model, budget = np.bincount(self.y), self.runner.model, self.runner.budget
+        rows = sum(budget.padded_rows(int(counts[np.concatenate(n)].sum())) for n in self.tree)
         keys_values = 2 * loops * model.config.icl_blocks * rows * model.config.icl_width
         sizes.check_cache_fits(
             len(self.members) * (keys_values + self._summary_size()), model.compute.dtype
         )
-        self.cached = list(self._teams())
-        for team in self.cached:
+
+        def cached_team(members: Sequence[Member]) -> Team:
+            team = self._team(members, self.views, self.y)
             for choice in team.choices:
                 choice.fill_cache(loops)
+            return team
+
+        # Large teams read the weights once for many members, which is most of a short query's time.
+        self.cached = list(in_threads(cached_team, self._line_ups(8), self._threads()))
 
     def probabilities(
         self, z: Matrix, loops: Sequence[int], progress: bool = False
     ) -> Float[np.ndarray, "loops rows C"]:
         """The softmax of the members' mean logits, after each of these increasing loop counts."""
-        total = np.zeros((len(loops), len(z), self.classes))
-        for team, span, queries in self._encoded(z, progress):
-            logits = self._logits(team, queries, loops)
-            for member, shifted in zip(team.encoder.members, logits.swapaxes(0, 1), strict=True):
-                total[:, span] += np.roll(shifted, member.shift, axis=-1)
+        total = np.zeros((len(z), len(loops), self.classes))
+        self._sum_over_members(functools.partial(self._logits, loops), z, total, progress)
         if not np.isfinite(total).all():
             raise TabLoopError("the model's output is not finite: use fewer loops, or float32")
-        return special.softmax(total / len(self.members), axis=-1)
+        return special.softmax(total.swapaxes(0, 1) / len(self.members), axis=-1)
 
     def embeddings(
         self, z: Matrix, loops: int, progress: bool = False
     ) -> Float[np.ndarray, "rows D"]:
         """The members' mean state after `loops` loops. Zero loops give the row encoder's output."""
-        total = np.zeros((len(z), self.network.model.config.icl_width), np.float32)
-        for team, span, queries in self._encoded(z, progress):
-            for states in team.choices[0].states(queries, loops):
-                queries = np.concatenate(states, axis=1)[:, : queries.shape[1]]
-            total[span] += queries.sum(axis=0)
+
+        def state(team: Team, queries: Rows, n: int) -> Float[np.ndarray, "rows D"]:
+            (last,) = deque(team.choices[0].states(queries, n, loops), 1) or [[queries]]
+            return np.concatenate(last, axis=1)[:, :n].sum(axis=0)
+
+        total = np.zeros((len(z), self.runner.model.config.icl_width), np.float32)
+        self._sum_over_members(state, z, total, progress)
         return total / len(self.members)
 
     def settled_loops(self, most: int, rng: np.random.RandomState) -> int:
@@ -88,12 +96,12 @@ class Ensemble:
         spare = np.delete(shuffled, np.unique(self.y[shuffled], return_index=True)[1])
         probes = spare[: min(_PROBE_ROWS, len(self.y) // 5)]  # Every class stays in the context.
         if not len(probes):
-            return min(most, self.network.model.config.loops)
-        views, context = self.views.items(), np.delete(np.arange(len(self.y)), probes)
-        team = self._team(self.members[:2], {k: v[context] for k, v in views}, self.y[context])
-        queries, root = team.encoder.read_queries({k: v[probes] for k, v in views}), team.choices[0]
+            return min(most, self.runner.model.config.loops)
+        context = np.delete(np.arange(len(self.y)), probes)
+        team = self._team(self.members[:2], _rows(self.views, context), self.y[context])
+        queries, root = team.encoder.read_queries(_rows(self.views, probes)), team.choices[0]
         before = None
-        for loop, states in enumerate(root.states(queries, most), start=1):
+        for loop, states in enumerate(root.states(queries, len(probes), most), start=1):
             logits = root.logits(states)[:, : len(probes), : len(self.tree[0])]
             now = special.softmax(logits.astype(np.float64) / self.temperature, axis=-1)
             if before is not None and special.rel_entr(now, before).sum(-1).mean() < SETTLED:
@@ -103,69 +111,86 @@ class Ensemble:
 
     def _summary_size(self) -> int:
         """The elements in one member's keys and values for all columns."""
-        config, columns = (
-            self.network.model.config,
-            sizes.padded_columns(len(self.members[0].order)),
-        )
+        config = self.runner.model.config
+        columns = self.runner.budget.padded_columns(len(self.members[0].order))
         per_column = 2 * config.column_blocks * config.inducing_vectors * config.cell_width
         return len(label_digits(self.y[:1], self.classes)) * columns * per_column
 
+    def _state_size(self) -> int:
+        return self.runner.budget.padded_rows(len(self.y)) * self.runner.model.config.icl_width
+
+    def _threads(self) -> int:
+        """Teams that run at once. Cores do more for a team each than for one team together."""
+        if not self.runner.budget.on_host:
+            return 1
+        team_bytes = 4 * (2 * self.runner.budget.held + 12 * self._state_size())
+        return max(1, min(usable_cores(), len(self.members), sizes.free_memory() // team_bytes))
+
+    def _line_ups(self, chunks: int = 2) -> list[Sequence[Member]]:
+        """Equal teams, enough of them for the cores, whose states fit this many chunks."""
+        budget, count = self.runner.budget, len(self.members)
+        most = min(chunks * budget.chunk // self._state_size(), budget.held // self._summary_size())
+        size = largest_divisor(count, min(most, count // (usable_cores() if budget.on_host else 1)))
+        return [self.members[span] for span in spans(count, size)]
+
     def _views(self, z: Matrix) -> Views:
-        return {power: normalise(z) for power, normalise in self.normalisers.items()}
+        return {power: normalise(z).T.copy() for power, normalise in self.normalisers.items()}
 
     def _team(self, members: Sequence[Member], views: Views, y: np.ndarray) -> Team:
         labels = (y - np.array([member.shift for member in members])[:, None]) % self.classes
-        encoder = RowEncoder(self.network, members, self.classes)
+        encoder = RowEncoder(self.runner, members, self.classes)
         rows, choices = encoder.read_context(views, labels), []
         for node in self.tree:
             group_of = np.full(self.classes, NO_LABEL)
             for i, group in enumerate(node):
                 group_of[group] = i
-            choices.append(Choice(self.network, rows, group_of[labels]))
+            choices.append(Choice(self.runner, rows, group_of[labels]))
         return Team(encoder, choices)
 
-    def _teams(self) -> Iterator[Team]:
-        budget = self.network.budget
-        state = sizes.padded_rows(len(self.y)) * self.network.model.config.icl_width
-        most = min(budget.chunk // state, budget.held // self._summary_size())
-        size = largest_divisor(len(self.members), most)
-        for start in range(0, len(self.members), size):
-            yield self._team(self.members[start : start + size], self.views, self.y)
-
-    def _encoded(self, z: Matrix, progress: bool) -> Iterator[tuple[Team, slice, Rows]]:
-        """Each team with each part of the queries, encoded."""
+    def _sum_over_members(
+        self,
+        answer: Callable[[Team, Rows, int], np.ndarray],
+        z: Matrix,
+        total: np.ndarray,
+        progress: bool,
+    ) -> None:
+        """Adds each team's answer for each row of `z` to `total`, always in the same order."""
         if not len(z):
             return
-        views, width = self._views(z), self.network.model.config.icl_width
-        bar = tqdm(
-            total=len(z) * len(self.members),
-            desc="predicting",
-            unit="row",
-            disable=not progress,
-            leave=False,
-            delay=2,
-        )
+        views, work = self._views(z), len(z) * len(self.members)
+        bar = tqdm(desc="predicting", total=work, leave=False, disable=not progress, delay=2)
+
+        def answers(team: Team | Sequence[Member]) -> list[tuple[slice, np.ndarray]]:
+            team = team if isinstance(team, Team) else self._team(team, self.views, self.y)
+            batch, parts = len(team.encoder.members), []
+            size = self.runner.budget.held // (4 * batch * self.runner.model.config.icl_width)
+            for span in spans(len(z), size):
+                queries, n = team.encoder.read_queries(_rows(views, span)), len(z[span])
+                parts.append((span, answer(team, queries, n)))
+                bar.update(batch * n)
+            return parts
+
         with bar:
-            for team in self.cached or self._teams():
-                batch = len(team.encoder.members)
-                size = self.network.budget.held // (2 * batch * width)
-                for start in range(0, len(z), size):
-                    span = slice(start, start + size)
-                    queries = team.encoder.read_queries({k: v[span] for k, v in views.items()})
-                    yield team, span, queries
-                    bar.update(batch * queries.shape[1])
+            for parts in in_threads(answers, self.cached or self._line_ups(), self._threads()):
+                for span, part in parts:
+                    total[span] += part
 
     def _logits(
-        self, team: Team, queries: Rows, loops: Sequence[int]
-    ) -> Float[np.ndarray, "loops B rows C"]:
-        """Log probabilities of the shifted classes: for each, a sum along its path in the tree."""
-        batch, n, _ = queries.shape
-        result = np.zeros((len(loops), batch, n, self.classes), np.float32)
+        self, loops: Sequence[int], team: Team, queries: Rows, n: int
+    ) -> Float[np.ndarray, "rows loops C"]:
+        """The sum of the members' log probabilities, each a sum along a path in the tree."""
+        result = np.zeros((len(queries), n, len(loops), self.classes), np.float32)
         for node, choice in zip(self.tree, team.choices, strict=True):
-            for loop, states in enumerate(choice.states(queries, loops[-1]), start=1):
+            for loop, states in enumerate(choice.states(queries, n, loops[-1]), start=1):
                 if loop in loops:
                     logits = choice.logits(states)[:, :n, : len(node)] / self.temperature
                     spread = np.repeat(special.log_softmax(logits, -1), list(map(len, node)), -1)
-                    result[loops.index(loop)][..., np.concatenate(node)] += spread
+                    result[:, :, loops.index(loop)][..., np.concatenate(node)] += spread
         # Like TabICLv2, a floor keeps one member's tree from ruling a class out.
-        return result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(1e-6))
+        result = result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(1e-6))
+        pairs = zip(result, team.encoder.members, strict=True)
+        return np.sum([np.roll(shifted, m.shift, -1) for shifted, m in pairs], 0, np.float64)
+
+
+def _rows(views: Views, index: slice | np.ndarray) -> Views:
+    return {name: view[:, index] for name, view in views.items()}

@@ -1,9 +1,11 @@
 """The network, cut into small jitted programs whose shapes depend on as little as possible.
 
-They live at module level, so all estimators in a process share their compilations.
+They live at module level, so all estimators in a process share their compilations. Keys and values
+pass between them with heads first, as attention reads them, so that a cache is never copied.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,37 +16,56 @@ from tabloop_jax.model.block import KeysValues
 from tabloop_jax.model.layers import apply
 from tabloop_jax.model.loop import Run, State
 
+Cells = Float[Array, "B M T cell"]
+Groups = Float[Array, "B M 3 T"]
+Digits = Int[Array, "digits B T"]
+Summaries = list[KeysValues]  # For each column block: [digits, B, M, heads, inducing, size].
+
 _program = functools.partial(jax.jit, static_argnums=0)
 
 
-@_program
-def encode_columns(
-    model: TabLoop,
-    params: Params,
-    groups: Float[Array, "B M T 3"],
-    digits: Int[Array, "digits B T"],
-    context: Int[Array, " B"] | list[KeysValues],
-) -> tuple[Float[Array, "B M T D"], list[KeysValues]]:
-    """Cells, averaged over the labels' digits, and any new summaries, as [digits, B, M, ...]."""
-    batch, columns = groups.shape[:2]
-    count = len(digits)
-    groups, labels = jnp.tile(groups, (count, 1, 1, 1)), digits.reshape(count * batch, -1)
-    if isinstance(context, list):
-        context = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), context)
-    else:
-        context = jnp.tile(context, count)
+def _swap_heads(pairs: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(-2, -3), pairs)
+
+
+def _encode_columns(
+    model: TabLoop, params: Params, groups: Groups, digits: Digits, context: Array | Summaries
+) -> tuple[Cells, Summaries]:
+    """Runs each digit of the labels as a table of its own, and averages their cells."""
+    count, (batch, columns) = len(digits), groups.shape[:2]
+    groups, labels = jnp.tile(groups.mT, (count, 1, 1, 1)), digits.reshape(count * batch, -1)
     cells, summaries = apply(
         model.encoder, params["encoder"], groups, labels, context, method="encode_columns"
     )
-    summaries = [] if isinstance(context, list) else summaries  # Returning them would copy them.
     summaries = jax.tree.map(lambda x: x.reshape(count, batch, columns, *x.shape[1:]), summaries)
     return cells.reshape(count, batch, *cells.shape[1:]).mean(axis=0), summaries
 
 
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def summarise_columns(
+    model: TabLoop,
+    params: Params,
+    groups: Groups,
+    digits: Digits,
+    n_context: Int[Array, " B"],
+    keep_cells: bool,
+) -> tuple[Cells | None, Summaries]:
+    """What some columns of the context leave for other rows to read."""
+    n_context = jnp.tile(n_context, len(digits))
+    cells, summaries = _encode_columns(model, params, groups, digits, n_context)
+    return cells if keep_cells else None, _swap_heads(summaries)
+
+
 @_program
-def encode_rows(
-    model: TabLoop, params: Params, cells: Float[Array, "B M T cell"], n_columns: Int[Array, " B"]
-) -> State:
+def read_summaries(
+    model: TabLoop, params: Params, groups: Groups, digits: Digits, summaries: Summaries
+) -> Cells:
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), summaries)
+    return _encode_columns(model, params, groups, digits, _swap_heads(flat))[0]
+
+
+@_program
+def encode_rows(model: TabLoop, params: Params, cells: Cells, n_columns: Int[Array, " B"]) -> State:
     return apply(model.encoder, params["encoder"], cells, n_columns, method="encode_rows")
 
 
@@ -53,46 +74,47 @@ def add_labels(model: TabLoop, params: Params, rows: State, labels: Int[Array, "
     return apply(model.encoder, params["encoder"], rows, labels, method="add_labels")
 
 
-def _one_loop(
+def _one_block(
     model: TabLoop,
     params: Params,
     state: State,
     x0: State,
     n_context: Array,
-    resumed: Array,
+    inject: Array,
     cache: KeysValues | None = None,
 ) -> Run:
-    """A step for each block, so that one block is compiled however many there are."""
-    block = jnp.arange(model.config.icl_blocks)
-    schedule = Schedule(inject=(block > 0) | resumed, block=block)
-    return model.run(params, state, x0, n_context, schedule, cache=cache)
+    """`params` holds a stack of one block, so one program serves every block and every depth."""
+    return model.run(params, state, x0, n_context, Schedule(inject[None]), cache=cache)
 
 
 @_program
-def loop_context(
+def keys_values(
+    model: TabLoop,
+    params: Params,
+    states: list[State],
+    x0: list[State],
+    n_context: Int[Array, " B"],
+    inject: Bool[Array, ""],
+) -> KeysValues:
+    """What a block makes of the whole context. The rest of the block is never computed."""
+    state, start = (jnp.concatenate(chunks, axis=1) for chunks in (states, x0))
+    (made,) = _one_block(model, params, state, start, n_context, inject).kept
+    return _swap_heads(jax.tree.map(lambda x: x[0], made))
+
+
+@_program
+def advance(
     model: TabLoop,
     params: Params,
     state: State,
     x0: State,
     n_context: Int[Array, " B"],
-    resumed: Bool[Array, ""],
-) -> tuple[State, KeysValues]:
-    """One loop of the context rows, and the keys and values that each block made of them."""
-    run = _one_loop(model, params, state, x0, n_context, resumed)
-    return run.state, run.kept[0]
-
-
-@_program
-def loop_queries(
-    model: TabLoop,
-    params: Params,
-    state: State,
-    x0: State,
-    n_context: Int[Array, " B"],
-    resumed: Bool[Array, ""],
+    inject: Bool[Array, ""],
     cache: KeysValues,
 ) -> State:
-    return _one_loop(model, params, state, x0, n_context, resumed, cache).state
+    """Takes a chunk of rows, of the context or the queries, through one block."""
+    stack = jax.tree.map(lambda x: x[None], _swap_heads(cache))
+    return _one_block(model, params, state, x0, n_context, inject, stack).state
 
 
 @_program

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tabloop_jax.model.layers import precision
-from tabloop_jax.tables import leading
+from tabloop_jax.tables import largest_divisor, leading
 
 Queries = Float[Array, "B Q H E"]
 Keys = Float[Array, "B K H E"]
 Counts = Int[Array, " B"] | None
 
 # The most attention scores that the chunked kernel holds at once.
-CPU_SCORES = 2**22
+CPU_SCORES = 2**19
 ACCELERATOR_SCORES = 2**27
+_LEAST_QUERIES = 64
 _TPU_TILE = 128
 _CUDA_GRID = 65_535
 
@@ -87,34 +88,46 @@ def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
     return out.swapaxes(1, 2)[:, :n_queries]
 
 
-def plain_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
-    """Builds the whole score matrix, in float32."""
+def plain_attention(
+    q: Float[Array, "N Q E"],
+    k: Float[Array, "N K E"],
+    v: Float[Array, "N K E"],
+    mask: Float[Array, "N K"] | None,
+) -> Float[Array, "N Q E"]:
+    """softmax(q k' + mask) v for N separate heads, through the whole score matrix in float32.
+
+    The softmax's division comes after the product with the values, where the array is smaller.
+    Backprop then keeps one matrix of scores, and passes over it once.
+    """
     einsum = functools.partial(
         jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32
     )
-    scores = einsum("bqhe,bkhe->bhqk", q, k) * q.shape[-1] ** -0.5
-    if n_keys is not None:
-        scores = jnp.where(leading(n_keys, k.shape[1])[:, None, None], scores, -1e30)
-    weights = jax.nn.softmax(scores).astype(v.dtype)
-    return einsum("bhqk,bkhe->bqhe", weights, v).astype(q.dtype)
+    scores = einsum("nqe,nke->nqk", q, k)
+    scores = scores if mask is None else scores + mask[:, None]
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
+    mixed = einsum("nqk,nke->nqe", weights.astype(v.dtype), v)
+    return (mixed / weights.sum(axis=-1, keepdims=True)).astype(q.dtype)
 
 
 def chunked_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts, budget: int) -> Queries:
-    """Takes a few sequences, or a few queries of one, at a time. Backprop recomputes the scores."""
-    batch, queries, heads, _ = q.shape
-    per_query = heads * k.shape[1]
-    if batch * queries * per_query <= budget:
-        return plain_attention(q, k, v, n_keys)
+    """Takes a few heads, or a few queries of one, at a time. Backprop recomputes the scores."""
+    (batch, queries, heads, size), keys = q.shape, k.shape[1]
+    q, k, v = (x.swapaxes(1, 2).reshape(batch * heads, -1, size) for x in (q * size**-0.5, k, v))
+    mask = None if n_keys is None else jnp.where(leading(n_keys.repeat(heads), keys), 0, -1e30)
+    together = largest_divisor(batch * heads, budget // (queries * keys))
+    chunks = math.ceil(queries / max(_LEAST_QUERIES, budget // keys))
+    recomputed = jax.checkpoint(plain_attention, prevent_cse=False)
 
-    def sequence(inputs: tuple) -> Float[Array, "Q H E"]:
-        q, k, v, n_keys = jax.tree.map(lambda x: x[None], inputs)
-        chunks = math.ceil(queries / max(1, budget // per_query))
-        size = math.ceil(queries / chunks)
-        q = jnp.pad(q, ((0, 0), (0, chunks * size - queries), (0, 0), (0, 0)))
-        chunk = jax.checkpoint(lambda part: plain_attention(part, k, v, n_keys), prevent_cse=False)
-        out = jax.lax.map(chunk, q.reshape(chunks, 1, size, *q.shape[2:]))
-        return out.reshape(-1, *q.shape[2:])[:queries]
+    def some_heads(inputs: tuple) -> Float[Array, "together Q E"]:
+        q, *context = inputs
+        if chunks == 1:
+            return recomputed(q, *context)
+        q = jnp.pad(q, ((0, 0), (0, -queries % chunks), (0, 0))).reshape(chunks, 1, -1, size)
+        return jax.lax.map(lambda q: recomputed(q, *context), q).reshape(1, -1, size)[:, :queries]
 
-    fit = max(1, budget // (queries * per_query))
-    together = max(n for n in range(1, fit + 1) if batch % n == 0)
-    return jax.lax.map(sequence, (q, k, v, n_keys), batch_size=together)
+    if batch * heads * queries * keys <= 2 * budget:
+        out = plain_attention(q, k, v, mask)
+    else:
+        parts = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), (q, k, v, mask))
+        out = jax.lax.map(some_heads, parts)
+    return out.reshape(batch, heads, queries, size).swapaxes(1, 2)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from tabloop_jax.model.attention import Counts, Keys, Queries, attend
-from tabloop_jax.model.layers import MLP, Linear, affine, apply, layer_norm
+from tabloop_jax.model.layers import MLP, Linear, affine, apply, LayerNorm
 
 QASSMAX_HIDDEN = 64
 ROPE_BASE = 100_000.0
@@ -79,7 +79,7 @@ class Block(nn.Module):
         bias = self.param("qkv_bias", nn.initializers.zeros, (3 * width,))
         to_q, to_k, to_v = zip(jnp.split(kernel, 3, axis=1), jnp.split(bias, 3), strict=True)
 
-        norm = layer_norm("attention_norm", self.dtype)
+        norm = LayerNorm(self.dtype, name="attention_norm")
         normed = norm(tokens)
         if not isinstance(context, KeysValues):
             live = slice(self.max_keys)
@@ -95,7 +95,7 @@ class Block(nn.Module):
             attended
         )
         ffn = MLP(self.ffn_factor * width, width, self.dtype, name="ffn")
-        return z + ffn(layer_norm("ffn_norm", self.dtype)(z)), context
+        return z + ffn(LayerNorm(self.dtype, name="ffn_norm")(z)), context
 
     @nn.nowrap
     def project(self, x: Float[Array, "B Q D"], kernel: Array, bias: Array) -> Queries:

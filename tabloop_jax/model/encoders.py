@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
-from tabloop_jax.model.layers import Linear, layer_norm
+from tabloop_jax.model.layers import Linear, LayerNorm
 from tabloop_jax.tables import Tables, leading
 
 GROUP_OFFSETS = (1, 2, 4)
@@ -112,7 +112,7 @@ class Encoder(nn.Module):
             updated = n_cls if i == self.config.row_blocks - 1 else None
             block = self.block(f"row_{i}", size, heads, dtype, rotary=True, max_queries=updated)
             tokens, _ = block(tokens, n_tokens)
-        return layer_norm("row_norm", jnp.float32)(tokens).reshape(batch, rows, n_cls * width)
+        return LayerNorm(jnp.float32, name="row_norm")(tokens).reshape(batch, rows, n_cls * width)
 
     @nn.compact
     def add_labels(

@@ -1,5 +1,6 @@
 """Linear maps, norms and MLPs, with TabICLv2's constants. `initial.py` has their initial values."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -21,20 +22,66 @@ def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike) -> Array:
     return (product + bias.astype(dtype)).reshape(*x.shape[:-1], -1)
 
 
+@jax.custom_jvp
 def gelu(x: Array) -> Array:
     """The exact form, not the tanh approximation."""
     u = x.astype(jnp.float32)
-    return (u * (0.5 + 0.5 * jax.lax.erf(u * 2**-0.5))).astype(x.dtype)
+    return (u * _normal_cdf(u)).astype(x.dtype)
 
 
-def layer_norm(name: str, dtype: DTypeLike) -> nn.LayerNorm:
-    """Computes in float32, and returns `dtype`."""
-    return nn.LayerNorm(epsilon=1e-5, use_fast_variance=False, dtype=dtype, name=name)
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Backprop keeps the slope alone, where automatic differentiation would keep three arrays."""
+    (x,), (dx,) = primals, tangents
+    u = x.astype(jnp.float32)
+    slope = _normal_cdf(u) + u * jnp.exp(-0.5 * u * u) * (2 * math.pi) ** -0.5
+    return gelu(x), dx * slope.astype(x.dtype)
+
+
+def _normal_cdf(u: Array) -> Array:
+    return 0.5 + 0.5 * jax.lax.erf(u * 2**-0.5)
+
+
+@jax.custom_jvp
+def standardise(x: Float[Array, "rows D"]) -> Float[Array, "rows D"]:
+    """Gives each row mean 0 and variance 1."""
+    return _standardised(x)[0]
+
+
+@standardise.defjvp
+def _standardise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """In terms of the output, so that backprop keeps no other array of its size."""
+    (z, inverse), (dx,) = _standardised(*primals), tangents
+    return z, (dx - _row_mean(dx) - z * _row_mean(z * dx)) * inverse
+
+
+def _standardised(x: Array) -> tuple[Array, Array]:
+    centred = x - _row_mean(x)
+    inverse = jax.lax.rsqrt(_row_mean(centred * centred) + 1e-5)
+    return centred * inverse, inverse
+
+
+def _row_mean(x: Float[Array, "rows D"]) -> Float[Array, "rows 1"]:
+    return x.mean(axis=-1, keepdims=True)
 
 
 def apply(module: nn.Module, params: dict, *inputs: Any, method: str | None = None) -> Any:
     """Calls a module, or one of its methods, as a pure function of its parameters."""
     return module.apply({"params": params}, *inputs, method=method)
+
+
+class LayerNorm(nn.Module):
+    """Computes in float32, and returns `dtype`."""
+
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        # With one row axis, a CPU sums the two gradients five times as fast.
+        z = standardise(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+        return (z * scale + bias).astype(self.dtype).reshape(x.shape)
 
 
 class Linear(nn.Module):

@@ -14,7 +14,7 @@ from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.encoders import Encoder
 from tabloop_jax.model.initial import initial_values
-from tabloop_jax.model.layers import Linear, apply, gelu, layer_norm, precision
+from tabloop_jax.model.layers import Linear, apply, gelu, LayerNorm, precision
 from tabloop_jax.model.loop import Run, State, run_blocks
 from tabloop_jax.model.schedule import Schedule
 from tabloop_jax.tables import Tables, abstract_tables
@@ -38,7 +38,7 @@ class Decoder(nn.Module):
     def __call__(self, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
         hidden = Linear(2 * state.shape[-1], self.dtype, name="hidden")
         return Linear(MAX_CLASSES, name="output")(
-            gelu(hidden(layer_norm("norm", self.dtype)(state)))
+            gelu(hidden(LayerNorm(self.dtype, name="norm")(state)))
         )
 
 

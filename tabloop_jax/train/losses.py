@@ -55,10 +55,15 @@ def truncated_loops(
         schedule = Schedule.loops(head, length=depth.max_loops - tail)
         frozen = model.run(frozen_params, frozen_x0, frozen_x0, n_context, schedule).state
         state = jnp.where(head > 0, frozen, x0)
-    # A fixed depth needs no branch around each loop.
-    fixed = depth.min_loops >= tail
-    count, length = (tail, None) if fixed else (k - head, tail)
-    return model.run(params, state, x0, n_context, Schedule.loops(count, length, head > 0)).state
+    # A branch around a loop makes backprop copy what it keeps, so loops that always run get none.
+    certain = min(depth.min_loops, tail) if model.compute.unroll or depth.min_loops >= tail else 0
+    if certain:
+        schedule = Schedule.loops(certain, resumed=head > 0)
+        state = model.run(params, state, x0, n_context, schedule).state
+    if certain < tail:
+        schedule = Schedule.loops(k - head - certain, tail - certain, head + certain > 0)
+        state = model.run(params, state, x0, n_context, schedule).state
+    return state
 
 
 def objective(

@@ -1,0 +1,57 @@
+"""The bundled classifier's recipe."""
+
+from ml_collections import ConfigDict
+
+from experiments.configs import editable
+from tabloop_jax.config import (
+    ComputeConfig,
+    DepthConfig,
+    ModelConfig,
+    OptimConfig,
+    PriorConfig,
+    TrainConfig,
+)
+
+STAGE_1 = TrainConfig(
+    model=ModelConfig(
+        cell_width=32,
+        column_blocks=2,
+        column_heads=2,
+        inducing_vectors=32,
+        row_blocks=2,
+        row_heads=2,
+        icl_heads=4,
+        loops=2,
+        zero_init=False,
+    ),
+    prior=PriorConfig(
+        min_rows=256,
+        max_rows=256,
+        min_context=0.45,
+        max_context=0.8,
+        max_columns=28,
+        max_nodes=16,
+        column_buckets=(8, 12, 16, 22),
+        channel_buckets=((32, 32), (128, 128)),
+    ),
+    depth=DepthConfig(min_loops=1, max_loops=2),
+    optim=OptimConfig(
+        muon_lr=3e-3, adam_lr=2e-3, adam_b1=0.9, weight_decay=0.05, clip_norm=1.0
+    ),
+    compute=ComputeConfig(unroll=True),
+    steps=7500,
+    batch_size=8,
+    group_size=2,
+    micro_batch_rows=256,
+    tune_for_cpu=True,
+    log_every=50,
+    checkpoint_every=100,
+    heldout_every=1500,
+    heldout_tables=256,
+    eval_loops=4,
+    sweep="",
+)
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return editable(STAGE_1)

@@ -1,0 +1,64 @@
+"""Runs the programs with one model's weights, from one thread or from several."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tabloop_jax.inference.sizes import Budget
+from tabloop_jax.model import TabLoop
+from tabloop_jax.weights import Weights
+
+Result = TypeVar("Result")
+_worker = threading.local()
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: TabLoop
+    weights: Weights
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.for_model(self.model.config)
+
+    @property
+    def blocks(self) -> int:
+        return self.model.config.icl_blocks
+
+    def __call__(self, program: Callable, *inputs: Any, step: int | None = None) -> Any:
+        """Runs a program. One for the in-context stage gets the block of this `step`."""
+        if hasattr(_worker, "abandoned") and _worker.abandoned.is_set():
+            raise CancelledError
+        rest, blocks = self.weights.on_device
+        result = program(self.model, rest if step is None else blocks[step % self.blocks], *inputs)
+        return jax.block_until_ready(result) if self.budget.on_host else result
+
+    def hold(self, x: jax.Array) -> Any:
+        """The array in the library that can cut it most cheaply."""
+        return np.asarray(x) if self.budget.on_host else x
+
+    def join(self, parts: Sequence[Any], axis: int) -> Any:
+        return (np if self.budget.on_host else jnp).concatenate(parts, axis)
+
+
+def in_threads(job: Callable[[Any], Result], items: Sequence[Any], count: int) -> Iterator[Result]:
+    """`map`, in order. After an error or Ctrl-C, each thread stops at its next program."""
+    # glibc returns freed memory to the system, to be faulted in again by the next program, until it
+    # has seen a block this large freed. This one is never touched, so it costs nothing.
+    np.empty(31 * 2**20, np.uint8)
+    if count == 1:
+        yield from map(job, items)
+        return
+    abandoned = threading.Event()
+    start = (_worker, "abandoned", abandoned)
+    with ThreadPoolExecutor(count, initializer=setattr, initargs=start) as pool:
+        try:
+            yield from pool.map(job, items)
+        finally:
+            abandoned.set()
