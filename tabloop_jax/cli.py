@@ -1,6 +1,7 @@
 """The `tabloop` command: predict, evaluate and export. Heavy imports wait until they are needed."""
 
 import argparse
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -151,6 +152,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    gc.set_threshold(200_000)  # Searching the imported modules for garbage takes half a second.
     shown: set[str] = set()
 
     def show_once(message: Warning | str, *_: object, **__: object) -> None:

@@ -18,7 +18,7 @@ def use_compile_cache() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "tabloop_jax" / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 
 
 def reuse_freed_memory() -> None:
@@ -34,16 +34,21 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def restart_with_huge_pages() -> None:
-    """Replaces the process by one whose allocator asks for 2 MiB pages, where Linux offers them.
+def huge_pages() -> dict[str, str]:
+    """The environment that makes a new process allocate in 2 MiB pages, unless it is set already.
 
-    Scratch memory that is too large to reuse then costs 500 times fewer faults. glibc reads
-    the setting only as a process starts, so a command calls this before it has done anything.
+    Scratch memory that is too large to reuse then costs 500 times fewer page faults.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and "glibc.malloc.hugetlb" not in tunables:
-        os.environ["GLIBC_TUNABLES"] = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    if platform.libc_ver()[0] != "glibc" or "glibc.malloc.hugetlb" in tunables:
+        return {}
+    return {"GLIBC_TUNABLES": f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")}
+
+
+def restart_with_huge_pages() -> None:
+    """glibc reads that setting only as a process starts, so a command does this first."""
+    if setting := huge_pages():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | setting)
 
 
 def split_cpu(devices: int) -> None:

@@ -16,7 +16,7 @@ HUB_FILE = "tabicl-classifier-v2-20260212.ckpt"
 ROPE_LAYOUTS = ("half-split", "interleaved")
 _INSTALL = 'install the extra for TabICLv2 checkpoints: pip install ".[torch]"'
 
-_SIZES = {
+SIZES = {
     "embed_dim": "cell_width",
     "col_num_blocks": "column_blocks",
     "col_nhead": "column_heads",
@@ -84,7 +84,7 @@ def read_checkpoint(path: Path, rope: str | None = None) -> tuple[ModelConfig, P
             f"{path} does not record row_rope_interleaved, whose default has changed. Convert it "
             "with `tabloop export --rope=half-split` (tabicl up to 2.1.1) or `--rope=interleaved`"
         )
-    sizes = {ours: settings[theirs] for theirs, ours in _SIZES.items() if theirs in settings}
+    sizes = {ours: settings[theirs] for theirs, ours in SIZES.items() if theirs in settings}
     config = ModelConfig(**{"icl_blocks": 12, **sizes}, injection="none", loops=1)
     try:
         params = convert_weights(weights, config)

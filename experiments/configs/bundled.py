@@ -35,9 +35,7 @@ STAGE_1 = TrainConfig(
         channel_buckets=((32, 32), (128, 128)),
     ),
     depth=DepthConfig(min_loops=1, max_loops=2),
-    optim=OptimConfig(
-        muon_lr=3e-3, adam_lr=2e-3, adam_b1=0.9, weight_decay=0.05, clip_norm=1.0
-    ),
+    optim=OptimConfig(muon_lr=3e-3, adam_lr=2e-3, adam_b1=0.9, weight_decay=0.05, clip_norm=1.0),
     compute=ComputeConfig(unroll=True),
     steps=7500,
     batch_size=8,

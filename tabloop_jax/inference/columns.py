@@ -164,7 +164,14 @@ class ColumnEncoder:
     def transform(self, frame: pd.DataFrame) -> Float[np.ndarray, "rows columns"]:
         """Float64 values, with NaN for a missing or infinite number."""
         x = np.empty((len(frame), len(self.readers)), order="F")
+        # Plain numbers are read in one go: pandas takes longer to hand over a short column.
+        is_plain = [isinstance(t, np.dtype) and t.kind in "biuf" for t in frame.dtypes]
+        plain = {
+            j: i for j, (i, r) in enumerate(self.readers) if is_plain[i] and isinstance(r, Number)
+        }
+        x[:, list(plain)] = frame.take(list(plain.values()), axis=1).to_numpy(np.float64)
         for j, (i, reader) in enumerate(self.readers):
-            x[:, j] = reader(frame.iloc[:, i].rename(self.names[i]).reset_index(drop=True))
+            if j not in plain:
+                x[:, j] = reader(frame.iloc[:, i].rename(self.names[i]).reset_index(drop=True))
         x[np.isinf(x)] = np.nan
         return x

@@ -36,8 +36,7 @@ class Runner:
         if hasattr(_worker, "abandoned") and _worker.abandoned.is_set():
             raise CancelledError
         rest, blocks = self.weights.on_device
-        result = program(self.model, rest if step is None else blocks[step % self.blocks], *inputs)
-        return jax.block_until_ready(result) if self.budget.on_host else result
+        return program(self.model, rest if step is None else blocks[step % self.blocks], *inputs)
 
     def hold(self, x: jax.Array) -> Any:
         """The array in the library that can cut it most cheaply."""

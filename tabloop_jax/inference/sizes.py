@@ -1,5 +1,6 @@
 """Padded shapes, chunk sizes and limits: everything that bounds compilations and memory."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class Budget:
     on_host: bool  # Whether the device's memory is the host's, so NumPy can cut and join for free.
 
     @classmethod
+    @functools.cache
     def for_model(cls, config: ModelConfig) -> "Budget":
         """Padding is generous where compiling costs more than computing, and tight elsewhere."""
         if jax.default_backend() != "cpu":

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from tabloop_jax.model.attention import Counts, Keys, Queries, attend
-from tabloop_jax.model.layers import MLP, Linear, affine, apply, LayerNorm
+from tabloop_jax.model.layers import MLP, LayerNorm, Linear, affine, apply
 
 QASSMAX_HIDDEN = 64
 ROPE_BASE = 100_000.0

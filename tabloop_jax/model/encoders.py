@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
-from tabloop_jax.model.layers import Linear, LayerNorm
+from tabloop_jax.model.layers import LayerNorm, Linear
 from tabloop_jax.tables import Tables, leading
 
 GROUP_OFFSETS = (1, 2, 4)

@@ -14,7 +14,7 @@ from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.encoders import Encoder
 from tabloop_jax.model.initial import initial_values
-from tabloop_jax.model.layers import Linear, apply, gelu, LayerNorm, precision
+from tabloop_jax.model.layers import LayerNorm, Linear, apply, gelu, precision
 from tabloop_jax.model.loop import Run, State, run_blocks
 from tabloop_jax.model.schedule import Schedule
 from tabloop_jax.tables import Tables, abstract_tables

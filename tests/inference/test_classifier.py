@@ -2,6 +2,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from tabloop_jax import ComputeConfig, Schedule, TabLoop, TabLoopClassifier, TabLoopError, weights
 from tabloop_jax.inference import programs, sizes
+from tabloop_jax.inference.runner import in_threads
 from tabloop_jax.tables import HostTable, stack
 from tests.helpers import DATA, ROOT, TINY, lowerings
 from tests.inference.common import assert_equal, predict, table, valid
@@ -68,27 +70,29 @@ def test_a_rows_answer_does_not_depend_on_its_company():
 def test_cache_pickle_and_small_chunks_change_nothing(classes, monkeypatch):
     x, y = table(classes=classes)
     expected = fit(x, y).predict_proba_by_loop(x[100:], 5)
-    tight = sizes.Budget(chunk=1, held=1024, query_chunks=(4, 4, 4))
-    for budget in (sizes.Budget.for_platform(), tight):
-        monkeypatch.setattr(sizes.Budget, "for_platform", lambda budget=budget: budget)
+    usual = sizes.Budget.for_model(weights.load_weights().config)
+    # Tiny chunks whose cells are made twice, and an accelerator's way of keeping them.
+    tight = dataclasses.replace(usual, chunk=1, held=4096, row_chunks=(4, 16, 16), row_step=24)
+    for budget in (usual, tight if classes == 3 else dataclasses.replace(usual, on_host=False)):
+        monkeypatch.setattr(sizes.Budget, "for_model", lambda _, budget=budget: budget)
         cached = fit(x, y, kv_cache=True, n_loops=4)
         assert_equal(cached.predict_proba_by_loop(x[100:], 5), expected)  # Deeper than the cache.
         with monkeypatch.context() as patch:
-            patch.delattr(programs, "loop_context")
+            patch.delattr(programs, "keys_values")
             assert_equal(
                 pickle.loads(pickle.dumps(cached)).predict_proba_by_loop(x[100:]), expected[:4]
             )
 
 
 def test_auto_skips_the_loops_that_it_does_not_need(monkeypatch):
-    calls, loop = [], programs.loop_context
-    monkeypatch.setattr(programs, "loop_context", lambda *a: calls.append(1) or loop(*a))
-    classifier = fit(n_loops="auto")
-    used = classifier.n_loops_used_
-    assert 2 <= used < 8 and len(calls) == used
+    calls, block = [], programs.keys_values
+    monkeypatch.setattr(programs, "keys_values", lambda *a: calls.append(1) or block(*a))
+    classifier = fit(n_loops="auto", n_estimators=1)
+    used, blocks = classifier.n_loops_used_, classifier.weights_.config.icl_blocks
+    assert 2 <= used < 8 and len(calls) == used * blocks
     actual = valid(classifier, X[100:])
-    assert len(calls) == 2 * used
-    assert_equal(actual, predict(X, Y, n_loops=used))
+    assert len(calls) == 2 * used * blocks
+    assert_equal(actual, predict(X, Y, n_loops=used, n_estimators=1))
     monkeypatch.setattr("tabloop_jax.inference.ensemble.SETTLED", 0)
     assert fit(n_loops="auto").n_loops_used_ == 8
 
@@ -106,11 +110,31 @@ def test_folds_and_query_counts_share_compilations_and_weights():
 
 
 def test_queries_are_chunked(monkeypatch):
-    shapes, loop = set(), programs.loop_queries
-    monkeypatch.setattr(programs, "loop_queries", lambda *a: shapes.add(a[2].shape[1]) or loop(*a))
+    rows, block = set(), programs.advance
+    monkeypatch.setattr(programs, "advance", lambda *a: rows.add(a[2].shape[1]) or block(*a))
     x, y = table(20_200)
     proba = valid(TabLoopClassifier(n_estimators=1).fit(x[:200], y[:200]), x[200:])
-    assert (proba.argmax(axis=1) == y[200:]).mean() > 0.9 and shapes == {512}
+    assert (proba.argmax(axis=1) == y[200:]).mean() > 0.9 and max(rows) <= 8192
+
+
+def test_threads_change_nothing_and_stop_after_an_error(monkeypatch):
+    results = []
+    for cores in (1, 2):
+        monkeypatch.setattr("tabloop_jax.inference.ensemble.usable_cores", lambda n=cores: n)
+        results.append(predict(X, Y))
+    assert_equal(*results)
+
+    runner, started = fit().ensemble_.runner, threading.Event()
+
+    def job(fails):
+        if fails:
+            started.wait()
+            raise KeyError
+        while True:  # Only the refusal to run another program ends this.
+            runner(lambda *_: started.set())
+
+    with pytest.raises(KeyError):
+        list(in_threads(job, [True, False], 2))
 
 
 def test_limits_are_refused_with_a_remedy(monkeypatch):

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import PowerTransformer
 
+from tabloop_jax import ModelConfig
 from tabloop_jax.inference import members, normalise, sizes
 
 
@@ -44,6 +45,13 @@ def test_digits_and_trees_tell_all_classes_apart(classes):
     assert [g[0] for node in tree for g in node if len(g) == 1] == list(range(classes))
 
 
-@given(st.integers(512, sizes.MAX_ROWS))
-def test_padding_stays_under_a_quarter(rows):
-    assert rows <= sizes.padded_rows(rows) < 1.25 * rows
+@given(st.integers(1, sizes.MAX_ROWS), st.integers(1, 5000), st.sampled_from([16, 128]))
+def test_chunks_hold_every_row_with_little_padding(rows, queries, cell_width):
+    budget, width = sizes.Budget.for_model(ModelConfig(cell_width=cell_width)), 4 * cell_width
+    context = budget.context_chunks(rows, width)
+    for n, padded in (
+        (rows, budget.padded_rows(rows)),
+        (rows, sum(context)),
+        (queries, sum(budget.query_chunks(queries, width, context[0]))),
+    ):
+        assert n <= padded <= 1.13 * n + 2 * budget.row_step

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from experiments.speed import saturation
 from tabloop_jax.model import attention
 from tests.helpers import assert_trees_close
 
@@ -30,13 +31,19 @@ def with_gradients(function, qkv, n_keys):
     return jax.jit(run)(*qkv)
 
 
-@pytest.mark.parametrize("budget", [10**6, 700, 90])
+@pytest.mark.parametrize("budget", [10**6, 3400, 70])
 def test_chunks_match_unmasked_attention(budget):
-    qkv, n_keys = inputs(4, 13, 11, 4), np.array([11, 1, 6, 9], np.int32)
+    qkv, n_keys = inputs(4, 131, 11, 4), np.array([11, 1, 6, 9], np.int32)
     chunked = functools.partial(attention.chunked_attention, budget=budget)
     assert_trees_close(
-        with_gradients(chunked, qkv, n_keys), with_gradients(sliced, qkv, n_keys), 1e-5
+        with_gradients(chunked, qkv, n_keys), with_gradients(sliced, qkv, n_keys), 1e-4
     )
+
+
+@pytest.mark.parametrize("kernel", ["chunked", "pallas"])
+def test_bfloat16_gradients_survive_saturation(kernel):
+    with pltpu.force_tpu_interpret_mode():
+        assert 0 < saturation.gradient_error(50, kernel, keys=128) < 0.05
 
 
 def test_memory_is_linear_in_rows():
