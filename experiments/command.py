@@ -1,7 +1,9 @@
 """What the commands share: config flags, and errors as one line."""
 
+import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from absl import app, flags, logging
 from ml_collections import config_flags
@@ -15,6 +17,21 @@ def define_config(default: str) -> Callable[[], TrainConfig]:
     text = "A recipe, as file.py[:variant]. Override a setting with --config.<key>=<value>."
     flag = config_flags.DEFINE_config_file("config", default, text)
     return lambda: from_dict(TrainConfig, flag.value.to_dict())
+
+
+def read_curriculum(folder: Path) -> list[tuple[TrainConfig, Path]]:
+    """Every stage of the `--config` recipe, with its overrides, and the workdir of each."""
+    flag = flags.FLAGS["config"]
+    file, _, variant = config_flags.get_config_filename(flag).partition(":")
+    recipe, stages = runpy.run_path(file), []
+    if "STAGES" not in recipe or "stage" in variant:
+        raise TabLoopError("--curriculum needs a recipe with STAGES, and a variant with no stage")
+    for n in range(1, len(recipe["STAGES"]) + 1):
+        config = recipe["get_config"](f"{variant}_stage{n}")
+        config.update_from_flattened_dict(config_flags.get_override_values(flag))
+        config.init_from = str(folder / f"stage{n - 1}") if n > 1 else config.init_from
+        stages.append((from_dict(TrainConfig, config.to_dict()), folder / f"stage{n}"))
+    return stages
 
 
 def run(main: Callable[[], None]) -> None:

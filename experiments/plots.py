@@ -79,6 +79,28 @@ def training(metrics: Sequence[dict[str, Any]], path: Path) -> None:
     _save(figure, path)
 
 
+def evaluation(summary: pd.DataFrame, methods: pd.DataFrame, path: Path) -> None:
+    """Mean scores and Elo against the loop count. A model that has no loops is a level line."""
+    figure = Figure(figsize=(14, 4), layout="constrained")
+    titles = {**_TITLES, "elo": "Elo, with 95% intervals"}
+    models = summary.join(methods).groupby("model", sort=False)
+    for axes, (metric, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
+        most = max(2, methods["loops"].astype(float).fillna(1).max())
+        for i, (model, rows) in enumerate(models):
+            is_looped = rows["loops"].notna().all()
+            rows = rows if is_looped else rows.iloc[[0, 0]].assign(loops=[1, most])
+            x, style = rows["loops"].astype(float), "o-" if is_looped else "--"
+            axes.plot(x, rows[metric], style, color=f"C{i}", label=model, markersize=4)
+            if metric == "elo":
+                axes.fill_between(x, rows["elo_low"], rows["elo_high"], fc=f"C{i}", alpha=0.12)
+        axes.set(title=title, xlabel="Loops")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    handles = axes.get_legend_handles_labels()
+    for text in figure.legend(*handles, loc="outside lower center", ncols=6, frameon=False).texts:
+        text.set_parse_math(False)
+    _save(figure, path)
+
+
 def gallery(tables: Sequence[HostTable], path: Path) -> None:
     """The two columns of each table that say most about its label, coloured by class."""
     tables = tables[:_GALLERY]

@@ -1,9 +1,7 @@
 """The paper's three stages (Table 6), for Tab-Loop, the untied baseline and the control.
 
-    python -m experiments.launch --config=experiments/configs/paper.py:tabloop_stage1 \
-        --workdir=runs/stage1
-    python -m experiments.launch --config=experiments/configs/paper.py:tabloop_stage2 \
-        --config.init_from=runs/stage1 --workdir=runs/stage2
+    python -m experiments.launch --config=experiments/configs/paper.py:tabloop --curriculum \
+        --workdir=runs/paper
 
 The paper takes Tab-Loop through stage 2 and the control through stage 1. Their later stages here
 use the baseline's settings for that stage, with Tab-Loop keeping its stage-2 depths.
@@ -58,11 +56,12 @@ STAGE_3 = replace(
     steps=10_000,
     checkpoint_every=250,
 )
+STAGES = (STAGE_1, STAGE_2, STAGE_3)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    arm, stage = parse_variant(variant, stages=3)
-    config = editable(with_arm((STAGE_1, STAGE_2, STAGE_3)[stage - 1], arm))
+    arm, stage = parse_variant(variant, len(STAGES))
+    config = editable(with_arm(STAGES[stage - 1], arm))
     config.stage = stage  # Set last: a later stage is valid only once `init_from` is given too.
     if (arm, stage) == ("control", 1):
         config.steps = CONTROL_STEPS

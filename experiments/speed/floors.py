@@ -45,10 +45,8 @@ class Machine:
         """Reading the cache and the blocks once, or else every product of a plain forward pass."""
         if job.cached:
             width, blocks = config.icl_width, config.icl_blocks * config.loops
-            values = (
-                blocks * width * (2 * _MEMBERS * job.rows + (2 + 2 * config.ffn_factor) * width)
-            )
-            return 4 * values / self.bytes_per_second
+            cache, weights = 2 * _MEMBERS * job.rows, (2 + 2 * config.ffn_factor) * width
+            return 4 * blocks * width * (cache + weights) / self.bytes_per_second
         shape = Shape(job.rows + job.queries, job.rows, job.columns)
         total = flops.encoder_flops(config, shape) + config.loops * flops.loop_flops(config, shape)
         return _MEMBERS * total / self.flops_per_second

@@ -23,9 +23,8 @@ def gradient_error(multiplier: float, kernel: str = "auto", keys: int = 1024) ->
             out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, n_keys, kernel), *qkv)
             return out, *backward(pull.astype(dtype))
 
-        return [
-            np.asarray(x, np.float32) for x in jax.jit(run)(*(x.astype(dtype) for x in (q, k, v)))
-        ]
+        results = jax.jit(run)(q.astype(dtype), k.astype(dtype), v.astype(dtype))
+        return [np.asarray(x, np.float32) for x in results]
 
     pairs = zip(outputs("bfloat16", kernel), outputs("float32", "chunked"), strict=True)
     return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))

@@ -39,9 +39,9 @@ def first_and_warm(work: Callable[[], Any]) -> Timing:
 def peak_gb() -> float:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 1e9
-    if (jax := sys.modules.get("jax")) and not torch:
-        if stats := jax.local_devices()[0].memory_stats():
-            return stats["peak_bytes_in_use"] / 1e9
+    jax = sys.modules.get("jax")
+    if jax and not torch and (stats := jax.local_devices()[0].memory_stats()):
+        return stats["peak_bytes_in_use"] / 1e9
     return resident_gb(resource.RUSAGE_SELF)
 
 

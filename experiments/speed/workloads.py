@@ -17,10 +17,9 @@ class Job(NamedTuple):
     mixed: bool = False  # A frame with text and gaps, rather than an array of numbers.
 
     def __str__(self) -> str:
-        extra = f", {self.classes} classes" * (self.classes > 10)
-        return (
-            f"{self.rows:,} x {self.columns}" + f" + {self.queries:,}" * bool(self.queries) + extra
-        )
+        queries = f" + {self.queries:,}" * bool(self.queries)
+        classes = f", {self.classes} classes" * (self.classes > 10)
+        return f"{self.rows:,} x {self.columns}{queries}{classes}"
 
     def data(self) -> tuple[Any, np.ndarray, Any]:
         rng = np.random.default_rng(0)

@@ -1,8 +1,8 @@
 """Real classification datasets, read ahead through Grain."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import grain
 import pandas as pd
@@ -13,6 +13,8 @@ from tabloop_jax.errors import TabLoopError
 
 BUNDLED = ("iris", "wine", "breast_cancer", "digits")  # They come with scikit-learn.
 TARGET = "target"
+Source = TypeVar("Source")
+Loaded = TypeVar("Loaded")
 
 
 class Dataset(NamedTuple):
@@ -42,14 +44,17 @@ def load_dataset(source: str | Path) -> Dataset:
     return Dataset(source, *getattr(datasets, f"load_{source}")(return_X_y=True, as_frame=True))
 
 
-def read_datasets(sources: list[str | Path]) -> Iterable[Dataset | TabLoopError]:
+def read_ahead(
+    sources: Sequence[Source], load: Callable[[Source], Loaded]
+) -> Iterable[Loaded | Exception]:
     """Loads the next dataset while one is in use. One that cannot be read arrives as its error."""
 
-    def load(source: str | Path) -> Dataset | TabLoopError:
+    def attempt(index: int) -> Loaded | Exception:
         try:
-            return load_dataset(source)
-        except TabLoopError as error:
+            return load(sources[index])
+        except Exception as error:  # Each format's library has error types of its own.
             return error
 
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=1)
-    return grain.MapDataset.source(sources).map(load).to_iter_dataset(options)
+    indices = grain.MapDataset.range(len(sources))
+    return indices.map(attempt).to_iter_dataset(options, allow_nones=True)

@@ -6,7 +6,7 @@ import pandas as pd
 from absl import logging
 from tqdm import tqdm
 
-from tabloop_jax.data.datasets import read_datasets
+from tabloop_jax.data.datasets import load_dataset, read_ahead
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
 from tabloop_jax.inference.classifier import TabLoopClassifier
@@ -22,10 +22,10 @@ def depth_sweep(checkpoint: Path, sources: list[str | Path], loops: int) -> pd.D
     """
     classifier, results = TabLoopClassifier(checkpoint), []
     for source, dataset in zip(
-        tqdm(sources, "scoring", leave=False), read_datasets(sources), strict=True
+        tqdm(sources, "scoring", leave=False), read_ahead(sources, load_dataset), strict=True
     ):
         try:
-            if isinstance(dataset, TabLoopError):
+            if isinstance(dataset, Exception):
                 raise dataset
             labels = scores.encode_labels(dataset.y)
             train, test = next(scores.splits(labels))

@@ -17,7 +17,7 @@ from tabloop_jax.train.mesh import SPLIT, WHOLE, Compiler, sharded
 from tabloop_jax.train.sources import PriorSource, stream_key
 from tabloop_jax.train.step import training_model
 
-_SEED, _STAGE = 0, 0  # Training stages count from 1.
+SEED, STAGE = 0, 0  # Training stages count from 1.
 
 
 class Heldout:
@@ -28,9 +28,9 @@ class Heldout:
 
     def __init__(self, config: TrainConfig, mesh: Mesh, compiler: Compiler) -> None:
         self.config, self.mesh, self.compiler = config, mesh, compiler
-        self.source = PriorSource(config, mesh, compiler, stream_key(_SEED, _STAGE))
+        self.source = PriorSource(config, mesh, compiler, stream_key(SEED, STAGE))
         self.batches = list(
-            independent_tables(config, mesh.size, config.heldout_tables, _SEED, _STAGE)
+            independent_tables(config, mesh.size, config.heldout_tables, SEED, STAGE)
         )
 
     def prepare(self, batch: MicroBatch) -> Future:

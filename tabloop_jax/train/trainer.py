@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,10 @@ from tabloop_jax.train.step import StepMetrics, Stepper, TrainState, initial_sta
 _STEPS_COMPILED_AHEAD = 100
 
 
+class Paused(Exception):
+    """Training stopped on request, with a checkpoint from which the same call resumes."""
+
+
 @dataclass
 class Progress:
     """The counters that a checkpoint keeps beside the arrays."""
@@ -50,8 +54,16 @@ class Progress:
             self.smoothed_loss = loss if before is None else 0.98 * before + 0.02 * loss
 
 
-def train(config: TrainConfig, path: Path | str, mesh: Mesh | None = None) -> Params:
-    """Trains in the workdir `path`, resuming if it holds this run. Returns the final weights."""
+def train(
+    config: TrainConfig,
+    path: Path | str,
+    mesh: Mesh | None = None,
+    should_pause: Callable[[], bool] = lambda: False,
+) -> Params:
+    """Trains in the workdir `path`, resuming if it holds this run. Returns the final weights.
+
+    `should_pause` is asked after each step. If it agrees, the run is saved and `Paused` is raised.
+    """
     if "://" in str(path):
         raise TabLoopError(f"the workdir must be a folder on a mounted file system, not {path}")
     path, mesh = Path(path), mesh or data_mesh()
@@ -76,7 +88,7 @@ def train(config: TrainConfig, path: Path | str, mesh: Mesh | None = None) -> Pa
         stack.callback(saver.close)
         log = stack.enter_context(contextlib.closing(MetricsLog(path, start)))
         run = _Run(config, mesh, source, compiler, saver, log, start)
-        return run.train(saved, inherited)
+        return run.train(saved, inherited, should_pause)
 
 
 def inherited_weights(config: TrainConfig) -> Params:
@@ -114,7 +126,12 @@ class _Run:
         self.stepper = Stepper(config, mesh, compiler)
         self.heldout = Heldout(config, mesh, compiler)
 
-    def train(self, saved: checkpoint.Checkpoint | None, inherited: Params | None) -> Params:
+    def train(
+        self,
+        saved: checkpoint.Checkpoint | None,
+        inherited: Params | None,
+        should_pause: Callable[[], bool],
+    ) -> Params:
         config = self.config
         compiling = self._compile_ahead()
         state = self._resume(saved) if saved else self._begin(inherited)
@@ -137,8 +154,11 @@ class _Run:
                     logged_step, logged_time = step, time.perf_counter()
                 if config.heldout_tables and self._is_due(step, config.heldout_every):
                     self.log.write(step, {"heldout_log_loss": self.heldout.log_loss(state.params)})
-                if step == config.steps or (metrics.finite and step % config.checkpoint_every == 0):
+                ends = step == config.steps or should_pause()
+                if ends or (metrics.finite and step % config.checkpoint_every == 0):
                     self._save(step, state)
+                if ends and step < config.steps:
+                    raise Paused(f"saved at step {step} of {config.steps}")
         return jax.device_get(state.params)
 
     def _batches(self, end: int) -> Iterator[MicroBatch]:

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 from matplotlib.image import imread
 
+from tabloop_jax import load_weights
 from tabloop_jax.train.metrics import read_metrics
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_trees_close
 
 SMOKE = "--config=experiments/configs/smoke.py"
 
@@ -82,3 +83,36 @@ def test_sampling_the_prior(tmp_path):
         assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
         assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
     assert imread(tmp_path / "tables.png").std() > 0.05
+
+
+def test_a_curriculum_pauses_moves_resumes_and_exports(tmp_path):
+    (recipe := tmp_path / "recipe.py").write_text(
+        "from experiments.configs import smoke\n"
+        "STAGES = (1, 2)\n"
+        "def get_config(variant=''):\n"
+        "    config = smoke.get_config()\n"
+        "    config.stage = int(variant[-1:] or 1)\n"
+        "    return config\n"
+    )
+    settings = [f"--config={recipe}", "--curriculum", "--config.steps=30", "--config.sweep="]
+    settings += [f"--export={tmp_path / 'model.safetensors'}"]
+    first, moved = tmp_path / "first", tmp_path / "moved"
+    output = finish(start("launch", *settings, f"--workdir={first}", "--stop_after_minutes=0"))
+    assert "step 1 of 30" in output and not (tmp_path / "model.safetensors").exists()
+    first.rename(moved)
+    assert "resuming from step 1" in finish(start("launch", *settings, f"--workdir={moved}"))
+    for stage in ("stage1", "stage2"):
+        steps = [line["step"] for line in read_metrics(moved / stage) if "loss" in line]
+        assert steps == list(range(1, 31))
+    exported, trained = (load_weights(p) for p in (tmp_path / "model.safetensors", moved / stage))
+    assert_trees_close(exported.params, trained.params, 0)
+    assert exported.origin["recipe"]["stage"] == 2
+
+
+def test_evaluating_on_the_held_out_prior(tmp_path):
+    flags = ("--suite=heldout", SMOKE, "--config.heldout_tables=4", "--n_estimators=1")
+    output = finish(start("evaluate", *flags, "--max_loops=2", f"--workdir={tmp_path}"))
+    summary = pd.read_csv(tmp_path / "summary.csv", index_col="method")
+    assert list(summary.index) == ["bundled k=1", "bundled k=2", "logistic", "forest", "boosting"]
+    assert summary["splits"].eq(4).all() and f"{summary['log_loss'].iloc[1]:.4f}" in output
+    assert imread(tmp_path / "summary.png").std() > 0.05

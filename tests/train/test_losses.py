@@ -63,6 +63,17 @@ def test_values_and_gradients_match_a_plain_loop_with_one_compilation(weight, re
         assert_trees_close(actual, expected, atol=5e-6, rtol=1e-4)
 
 
+def test_the_unrolled_scan_matches_a_plain_loop():
+    model = dataclasses.replace(MODEL, compute=ComputeConfig(unroll=True))
+    depth = DepthConfig(min_loops=1, max_loops=3)
+    ours = jax.jit(
+        jax.value_and_grad(lambda p, k: objective(model, p, TABLES, k, depth).loss.sum())
+    )
+    for k in (1, 2, 3):
+        expected = jax.value_and_grad(plain_loop)(PARAMS, k, 0.0)
+        assert_trees_close(ours(PARAMS, k), expected, atol=5e-6, rtol=1e-4)
+
+
 def test_memory_is_flat_beyond_eight_loops():
     def scratch(most):
         depth = DepthConfig("poisson", max_loops=most)

@@ -1,0 +1,107 @@
+"""Scores methods on a suite. Each result is saved under a digest of all that determines it."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from tabloop_jax.data.datasets import read_ahead
+from tabloop_jax.evaluation import baselines, scores
+from tabloop_jax.evaluation.scores import Rows
+from tabloop_jax.evaluation.suites import Entry, Problem
+from tabloop_jax.files import write_text
+from tabloop_jax.inference.classifier import TabLoopClassifier
+from tabloop_jax.weights import load_weights
+
+FORMAT_VERSION = 1  # Part of every digest, so a result of another version is never misread.
+Record = dict[str, Any]
+
+
+class Method(NamedTuple):
+    """`run(x, labels, train, test)` gives one record of scores, or one for each loop count."""
+
+    name: str
+    digest: str
+    run: Callable[[pd.DataFrame, Rows, Rows, Rows], list[Record]]
+
+
+class Outcome(NamedTuple):
+    scores: pd.DataFrame  # A row for each dataset, split, model and loop count.
+    failures: pd.DataFrame
+
+
+def baseline(name: str) -> Method:
+    return Method(name, _digest(name), lambda *split: [baselines.score(name, *split)])
+
+
+def checkpoint(name: str, classifier: TabLoopClassifier, loops: int | None = None) -> Method:
+    """Every loop count up to `loops`, by default twice the model's depth, from one pass."""
+    weights = load_weights(classifier.checkpoint)
+    most = 1 if weights.config.untied else loops or 2 * weights.config.loops
+    settings = {**classifier.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
+    digest = _digest(settings, most, *jax.tree.leaves(weights.params))
+
+    def run(*split: Any) -> list[Record]:
+        records = scores.scores_by_loop(classifier, *split, loops=most)
+        return [{**records[0], "loops": None}] if weights.config.untied else records
+
+    return Method(name, digest, run)
+
+
+def evaluate(entries: Sequence[Entry], methods: Sequence[Method], cache: Path) -> Outcome:
+    """What fails is reported, and tried again by the next call. The rest goes on."""
+    records, failures = list[Record](), list[Record]()
+
+    def fail(dataset: str, model: str, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        tqdm.write(f"{dataset} failed{f' for {model}' * bool(model)}: {cause}")
+        failures.append({"dataset": dataset, "model": model, "error": cause})
+
+    loaded = read_ahead(entries, lambda entry: entry.load())
+    for entry, problem in zip(tqdm(entries, "datasets", disable=None), loaded, strict=True):
+        if isinstance(problem, Exception):
+            fail(entry.name, "", problem)
+        elif problem is not None:
+            for method in methods:
+                try:
+                    records += list(_records(problem, method, cache))
+                except Exception as error:  # Any model may fail in any way, memory included.
+                    fail(problem.name, method.name, error)
+    columns = ["dataset", "model", "error"]
+    return Outcome(pd.DataFrame(records), pd.DataFrame(failures, columns=columns))
+
+
+def _records(problem: Problem, method: Method, cache: Path) -> Iterator[Record]:
+    name, x, labels, splits = problem
+    cells = pd.util.hash_pandas_object(x, index=False).to_numpy()
+    digest = functools.partial(_digest, method.digest, list(map(str, x.dtypes)), cells, labels)
+    for split, (train, test) in enumerate(splits):
+        path = cache / f"{digest(train, test)}.json"
+        if not path.exists():
+            start = time.perf_counter()
+            made = method.run(x, labels, train, test)
+            seconds = time.perf_counter() - start
+            write_text(path, json.dumps([{**record, "seconds": seconds} for record in made]))
+        sizes = {"n_train": len(train), "n_test": len(test), "columns": x.shape[1]}
+        shared = {"dataset": name, "split": split, **sizes, "classes": labels.max() + 1}
+        for record in json.loads(path.read_text("utf-8")):
+            loops = record.pop("loops", None)
+            label = f"{method.name} k={loops}" if loops else method.name
+            yield {**shared, "method": label, "model": method.name, "loops": loops, **record}
+
+
+def _digest(*parts: Any) -> str:
+    total = hashlib.sha256(str(FORMAT_VERSION).encode())
+    for part in parts:
+        is_array = isinstance(part, np.ndarray)
+        total.update(hashlib.sha256(part.tobytes() if is_array else repr(part).encode()).digest())
+    return total.hexdigest()[:32]
