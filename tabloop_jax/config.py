@@ -75,8 +75,8 @@ class ComputeConfig(_Validated):
     dtype: str = "float32"  # Of matrix products. Weights, norms and QASSMax stay float32.
     float32_columns: bool = False  # Keep the column encoder in float32 whatever `dtype` is.
     attention: str = "auto"  # The platform's fast kernel, or "cudnn", "pallas" or "chunked".
-    remat_rows: int = 20_000  # Above this many rows, backprop recomputes every block.
-    remat_cells: int = 1_000_000  # Above this many in a micro-batch, it recomputes the encoders'.
+    remat_rows: int = 20_000  # Above this many rows, backprop recomputes every part.
+    remat_cells: int = 1_000_000  # Above this many in a micro-batch, it recomputes the encoders.
     remat_loops: bool = False  # Recompute the in-context blocks at any number of rows.
     unroll: bool = False  # Unroll the scan over loops: a faster step, a slower compile.
 

@@ -155,7 +155,8 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
             warnings.warn(f"{message} recipe, so accuracy may suffer", stacklevel=3)
         rng, config = check_random_state(self.random_state), self.weights_.config
         members = draw_members(self.n_estimators, columns, len(self.classes_), rng)
-        compute = ComputeConfig(dtype=self._dtype(rows), unroll=True)
+        # The programs are single blocks without backprop, so they need no scan of their own.
+        compute = ComputeConfig(dtype=self._dtype(rows), unroll=True, remat_rows=2 * sizes.MAX_ROWS)
         runner = Runner(TabLoop(config, compute), self.weights_)
         ensemble = Ensemble(runner, z, labels, members, self.temperature)
         if self.n_loops == "auto" and not config.untied:

@@ -1,7 +1,8 @@
 """TabICLv2's column and row encoders, which turn a table into X0: one vector for each row."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,10 +14,11 @@ from jaxtyping import Array, Float, Int
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.layers import LayerNorm, Linear
-from tabloop_jax.tables import Tables, leading
+from tabloop_jax.tables import Tables, largest_divisor, leading
 
 GROUP_OFFSETS = (1, 2, 4)
 NO_LABEL = -1
+_PART_CELLS = 2**18
 
 Indices = Int[Array, "M ..."] | Int[np.ndarray, "M ..."]
 
@@ -24,6 +26,17 @@ Indices = Int[Array, "M ..."] | Int[np.ndarray, "M ..."]
 def group_columns(groups: Indices, n_columns: Array | int) -> Indices:
     """Group j reads the live columns j + 1, j + 2 and j + 4, cyclically. The result is [M, 3]."""
     return (groups[:, None] + np.array(GROUP_OFFSETS)) % n_columns
+
+
+def _map_parts(function: Callable[[Array], Array], x: Array, axis: int, parts: int) -> Array:
+    """Maps about this many parts of an axis, which becomes axis 1. Backprop recomputes each."""
+    length = x.shape[axis]
+    size = max(1, length // parts)
+    size = even if 2 * (even := largest_divisor(length, size)) > size else size
+    x = jnp.pad(x, [(0, -length % size * (i == axis)) for i in range(x.ndim)])
+    x = jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
+    y = jnp.moveaxis(jax.lax.map(jax.checkpoint(function, prevent_cse=False), x), 0, 1)
+    return y.reshape(len(y), -1, *y.shape[3:])[:, :length]
 
 
 class LabelEmbedding(nn.Module):
@@ -49,19 +62,32 @@ class Encoder(nn.Module):
         x = jnp.where(leading(tables.n_rows, rows)[..., None], tables.x, 0)
         read = jax.vmap(lambda x, n: x.T[group_columns(jnp.arange(columns), n)].swapaxes(1, 2))
         labels = jnp.where(tables.is_context, tables.y, NO_LABEL)
-        cells, _ = self.encode_columns(read(x, tables.n_columns), labels, tables.n_context)
+        groups, compute = read(x, tables.n_columns), self.compute
+        if rows > compute.remat_rows or tables.x.size > compute.remat_cells:
+            return self.add_labels(self._encode_in_parts(groups, labels, tables), labels)
+        cells, _ = self.encode_columns(groups, labels, tables.n_context)
         return self.add_labels(self.encode_rows(cells, tables.n_columns), labels)
 
     @nn.nowrap
-    def block(
-        self, name: str, size: Sequence[int], heads: int, dtype: str, **options: Any
-    ) -> Block:
-        """A block for cells of this `size`: tables, columns and rows."""
-        large = size[2] > self.compute.remat_rows or math.prod(size) > self.compute.remat_cells
-        cls: Any = nn.remat(Block) if large else Block
-        return cls(
-            heads, self.config.ffn_factor, dtype, self.compute.attention, **options, name=name
-        )
+    def _encode_in_parts(
+        self, groups: Float[Array, "B M T 3"], labels: Int[Array, "B T"], tables: Tables
+    ) -> Float[Array, "B T D"]:
+        """A few columns at a time, then a few rows. Backprop keeps the cells between them alone."""
+        stage = functools.partial(self.clone().apply, self.variables)
+        parts = math.ceil(tables.x.size / _PART_CELLS)
+
+        def columns(part: Array) -> Array:
+            return stage(part, labels, tables.n_context, method="encode_columns")[0]
+
+        def rows(part: Array) -> Array:
+            return stage(part, tables.n_columns, method="encode_rows")
+
+        return _map_parts(rows, _map_parts(columns, groups, 1, parts), 2, parts)
+
+    @nn.nowrap
+    def block(self, name: str, heads: int, dtype: str, **options: Any) -> Block:
+        shared = (self.config.ffn_factor, dtype, self.compute.attention)
+        return Block(heads, *shared, **options, name=name)
 
     @nn.compact
     def encode_columns(
@@ -74,7 +100,7 @@ class Encoder(nn.Module):
 
         `context` is the number of leading context rows, or the summaries that a call returned.
         """
-        batch, columns, rows = size = groups.shape[:3]
+        batch, columns, rows = groups.shape[:3]
         width, heads = self.config.cell_width, self.config.column_heads
         dtype = "float32" if self.compute.float32_columns else self.compute.dtype
         cells = Linear(width, name="cell_embedding")(groups)
@@ -85,13 +111,13 @@ class Encoder(nn.Module):
             shape = (self.config.inducing_vectors, width)
             inducing = self.param(f"inducing_{i}", nn.initializers.normal(0.02), shape)
             options = {"qassmax": True, "max_keys": self.max_context}
-            block = self.block(f"summarise_{i}", size, heads, dtype, **options)
+            block = self.block(f"summarise_{i}", heads, dtype, **options)
             return block(inducing[None].astype(dtype), jnp.repeat(n_context, columns), cells)[0]
 
         summaries = []
         for i in range(self.config.column_blocks):
             summary = context[i] if isinstance(context, list) else summarise(i, cells, context)
-            cells, used = self.block(f"distribute_{i}", size, heads, dtype)(cells, None, summary)
+            cells, used = self.block(f"distribute_{i}", heads, dtype)(cells, None, summary)
             summaries.append(used)
         return cells.reshape(batch, columns, rows, width), summaries
 
@@ -100,8 +126,7 @@ class Encoder(nn.Module):
         self, cells: Float[Array, "B M T cell"], n_columns: Int[Array, " B"]
     ) -> Float[Array, "B T D"]:
         """Within each row, CLS tokens and cells attend to each other. The CLS tokens are kept."""
-        *size, width = cells.shape
-        batch, columns, rows = size
+        batch, columns, rows, width = cells.shape
         n_cls, heads, dtype = self.config.cls_tokens, self.config.row_heads, self.compute.dtype
         cls = self.param("cls", nn.initializers.normal(0.02), (n_cls, width))
         cls = jnp.broadcast_to(cls, (batch * rows, n_cls, width))
@@ -110,7 +135,7 @@ class Encoder(nn.Module):
         n_tokens = jnp.repeat(n_cls + n_columns, rows)
         for i in range(self.config.row_blocks):
             updated = n_cls if i == self.config.row_blocks - 1 else None
-            block = self.block(f"row_{i}", size, heads, dtype, rotary=True, max_queries=updated)
+            block = self.block(f"row_{i}", heads, dtype, rotary=True, max_queries=updated)
             tokens, _ = block(tokens, n_tokens)
         return LayerNorm(jnp.float32, name="row_norm")(tokens).reshape(batch, rows, n_cls * width)
 

@@ -28,16 +28,22 @@ def run_blocks(
     inject: Callable[[State], State],
     tap: Callable[[State], Any] = lambda state: None,
     unroll: bool = False,
+    roll_blocks: bool = False,
 ) -> Run:
     """Eq. 2: S <- C(inject(S)) for each application of a block C.
 
     `blocks` holds the blocks' parameters, stacked on a leading axis. `apply_block` returns the new
     state, and anything else worth keeping. A block index out of range makes the state NaN.
+    With `roll_blocks`, a whole loop is a scan too, which bounds the memory of recomputing it.
     """
     n_blocks = len(jax.tree.leaves(blocks)[0])
     whole_loop = [jax.tree.map(lambda x, i=i: x[i], blocks) for i in range(n_blocks)]
 
     def run_step(state: State, step: Schedule) -> tuple[State, Any]:
+        if roll_blocks and step.block is None:
+            each = Schedule((jnp.arange(n_blocks) > 0) | step.inject, block=jnp.arange(n_blocks))
+            state, _, (stack,) = run_blocks(apply_block, blocks, state, each, inject)
+            return state, [jax.tree.map(lambda x, i=i: x[i], stack) for i in range(n_blocks)]
         first, *rest = whole_loop if step.block is None else [_select(blocks, step.block)]
         state, *kept = apply_block(first, jnp.where(step.inject, inject(state), state))
         for block in rest:

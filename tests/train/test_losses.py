@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from experiments.configs import paper
+from experiments.speed.ours import gradient_gb
 from tabloop_jax import ComputeConfig, TabLoop
 from tabloop_jax.config import DepthConfig
+from tabloop_jax.model import encoders
 from tabloop_jax.tables import stack
 from tabloop_jax.train.losses import objective
 from tests.helpers import TINY, assert_trees_close, lowerings, random_params, random_table
@@ -48,7 +51,8 @@ def plain_loop(params, k, weight):
 
 
 @pytest.mark.parametrize(("weight", "remat"), [(0.0, False), (0.7, True)])
-def test_values_and_gradients_match_a_plain_loop_with_one_compilation(weight, remat):
+def test_gradients_match_a_plain_loop_with_one_compilation(weight, remat, monkeypatch):
+    monkeypatch.setattr(encoders, "_PART_CELLS", 64)
     depth = DepthConfig("poisson", max_loops=12, consistency_weight=weight)
     model = dataclasses.replace(MODEL, compute=ComputeConfig(remat_rows=0 if remat else 99))
     ours = jax.jit(
@@ -82,3 +86,13 @@ def test_memory_is_flat_beyond_eight_loops():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch(64) < 1.1 * scratch(8)
+
+
+def test_the_longest_table_of_stage_3_fits_16_gb():
+    assert gradient_gb(paper.STAGE_3, 60_000, 20, 32) < 16
+
+
+def test_parts_that_do_not_divide_an_axis():
+    x = np.random.default_rng(0).normal(size=(2, 3, 13)).astype(np.float32)
+    actual = encoders._map_parts(lambda part: 2 * part.swapaxes(1, 2), x, axis=2, parts=3)
+    np.testing.assert_array_equal(actual, 2 * x.swapaxes(1, 2))
