@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
@@ -32,3 +33,11 @@ def with_arm(config: TrainConfig, arm: str) -> TrainConfig:
     blocks = config.model.icl_blocks * (3 if arm == "baseline" else 1)
     model = dataclasses.replace(config.model, icl_blocks=blocks, injection="none", loops=1)
     return dataclasses.replace(config, model=model, depth=DepthConfig(min_loops=1, max_loops=1))
+
+
+def of_stage(stages: Sequence[TrainConfig], variant: str) -> ConfigDict:
+    """The stage and the arm that a variant names."""
+    arm, stage = parse_variant(variant, len(stages))
+    config = editable(with_arm(stages[stage - 1], arm))
+    config.stage = stage  # Set last: a later stage is valid only once `init_from` is given too.
+    return config

@@ -1,8 +1,14 @@
-"""The bundled classifier's recipe."""
+"""The bundled classifier: about three hours on 2 CPU cores, in three stages of growing tables.
+
+    python -m experiments.launch --config=experiments/configs/bundled.py --curriculum \
+        --workdir=runs/bundled --export=classifier.safetensors
+"""
+
+from dataclasses import replace
 
 from ml_collections import ConfigDict
 
-from experiments.configs import editable
+from experiments.configs import of_stage
 from tabloop_jax.config import (
     ComputeConfig,
     DepthConfig,
@@ -49,7 +55,47 @@ STAGE_1 = TrainConfig(
     eval_loops=4,
     sweep="",
 )
+STAGE_2 = replace(
+    STAGE_1,
+    model=replace(STAGE_1.model, loops=3),
+    prior=replace(
+        STAGE_1.prior,
+        min_rows=640,
+        max_rows=640,
+        min_context=0.4,
+        max_columns=48,
+        column_buckets=(12, 24, 36),
+    ),
+    depth=DepthConfig(min_loops=1, max_loops=4),
+    optim=replace(STAGE_1.optim, muon_lr=1.2e-3, adam_lr=1e-3, warmup_fraction=0.04),
+    steps=1200,
+    batch_size=4,
+    log_every=20,
+    checkpoint_every=50,
+    heldout_every=1200,
+    heldout_tables=64,
+    eval_loops=8,
+)
+STAGE_3 = replace(
+    STAGE_2,
+    prior=replace(
+        STAGE_2.prior,
+        min_rows=2560,
+        max_rows=2560,
+        max_columns=100,
+        column_buckets=(40,),
+        channel_buckets=((128, 128), (768, 384)),
+    ),
+    depth=DepthConfig(min_loops=2, max_loops=4),
+    optim=replace(STAGE_1.optim, muon_lr=2e-4, adam_lr=3e-4, warmup_fraction=0.1),
+    steps=80,
+    batch_size=2,
+    log_every=5,
+    checkpoint_every=10,
+    heldout_tables=0,
+)
+STAGES = (STAGE_1, STAGE_2, STAGE_3)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return editable(STAGE_1)
+    return of_stage(STAGES, variant)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ml_collections import ConfigDict
 
-from experiments.configs import editable, parse_variant, with_arm
+from experiments.configs import of_stage, parse_variant
 from tabloop_jax.config import (
     ComputeConfig,
     DepthConfig,
@@ -60,10 +60,8 @@ STAGES = (STAGE_1, STAGE_2, STAGE_3)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    arm, stage = parse_variant(variant, len(STAGES))
-    config = editable(with_arm(STAGES[stage - 1], arm))
-    config.stage = stage  # Set last: a later stage is valid only once `init_from` is given too.
-    if (arm, stage) == ("control", 1):
+    config = of_stage(STAGES, variant)
+    if parse_variant(variant, len(STAGES)) == ("control", 1):
         config.steps = CONTROL_STEPS
         config.optim.warmup_fraction *= STAGE_1.steps / CONTROL_STEPS
     return config

@@ -12,7 +12,7 @@ def gradient_error(multiplier: float, kernel: str = "auto", keys: int = 1024) ->
 
     The shapes are the column encoder's. Both paths get the same inputs, rounded to bfloat16.
     """
-    rng, n_keys = np.random.default_rng(0), np.array([keys, keys // 3], np.int32)
+    rng, n_keys = np.random.default_rng(0), jnp.array([keys, keys // 3], np.int32)
     q, k, v, pull = (
         jnp.asarray(scale * rng.normal(size=(2, n, 8, 16)), jnp.bfloat16)
         for scale, n in ((multiplier, 128), (1, keys), (1, keys), (1, 128))

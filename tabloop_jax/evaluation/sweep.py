@@ -50,8 +50,8 @@ def checkpoint(name: str, classifier: TabLoopClassifier, loops: int | None = Non
     settings = {**classifier.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
     digest = _digest(settings, most, *jax.tree.leaves(weights.params))
 
-    def run(*split: Any) -> list[Record]:
-        records = scores.scores_by_loop(classifier, *split, loops=most)
+    def run(x: pd.DataFrame, labels: Rows, train: Rows, test: Rows) -> list[Record]:
+        records = scores.scores_by_loop(classifier, x, labels, train, test, most)
         return [{**records[0], "loops": None}] if weights.config.untied else records
 
     return Method(name, digest, run)

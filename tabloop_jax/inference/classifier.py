@@ -1,5 +1,6 @@
 """The scikit-learn classifier."""
 
+import itertools
 import math
 import numbers
 import os
@@ -19,11 +20,13 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from tabloop_jax.config import ComputeConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference import sizes
-from tabloop_jax.inference.columns import ColumnEncoder, as_frame
+from tabloop_jax.inference.columns import Category, ColumnEncoder, as_frame
 from tabloop_jax.inference.ensemble import Ensemble
-from tabloop_jax.inference.members import draw_members
+from tabloop_jax.inference.members import draw_members, uses_subsets
 from tabloop_jax.inference.normalise import Matrix, Standardiser, in_row_blocks
 from tabloop_jax.inference.runner import Runner
+from tabloop_jax.inference.subsets import SubsetEnsemble
+from tabloop_jax.inference.views import Viewer
 from tabloop_jax.model import TabLoop
 from tabloop_jax.weights import load_weights
 
@@ -144,7 +147,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
         if self.ensemble_ is None:
             raise TabLoopError("embeddings need two classes, and a training column that varies")
         loops = self.n_loops_used_ if n_loops is None else n_loops and self._checked_loops(n_loops)
-        return self.ensemble_.embeddings(z, loops, self.progress)
+        return self.ensemble_.embeddings(self.viewer_(z), loops, self.progress)
 
     def _fit_ensemble(self, z: Matrix, labels: np.ndarray) -> Ensemble:
         rows, columns = z.shape
@@ -158,7 +161,13 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
         # The programs are single blocks without backprop, so they need no scan of their own.
         compute = ComputeConfig(dtype=self._dtype(rows), unroll=True, remat_rows=2 * sizes.MAX_ROWS)
         runner = Runner(TabLoop(config, compute), self.weights_)
-        ensemble = Ensemble(runner, z, labels, members, self.temperature)
+        readers = itertools.compress(self.encoder_.readers, self.standardiser_.kept)
+        categories = [
+            j for j, (_, r) in enumerate(readers) if isinstance(r, Category) and len(r.levels) > 2
+        ]
+        self.viewer_, views = Viewer.fit(z, labels, categories, {m.power for m in members}, rng)
+        kind = SubsetEnsemble if uses_subsets(len(members), len(self.classes_)) else Ensemble
+        ensemble = kind(runner, views, labels, members, self.temperature)
         if self.n_loops == "auto" and not config.untied:
             self.n_loops_used_ = ensemble.settled_loops(max(8, 2 * config.loops), rng)
         if self.kv_cache:
@@ -175,7 +184,7 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
         z = self._standardised(X)
         if self.ensemble_ is None:
             return np.tile(self.class_prior_, (len(loops), len(z), 1))
-        return self.ensemble_.probabilities(z, loops, self.progress)
+        return self.ensemble_.probabilities(self.viewer_(z), loops, self.progress)
 
     def _standardised(self, X: Any) -> Matrix:
         check_is_fitted(self)

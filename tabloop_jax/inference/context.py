@@ -15,13 +15,12 @@ from jaxtyping import Array, Float, Int
 from tabloop_jax.inference import programs
 from tabloop_jax.inference.members import Member, label_digits
 from tabloop_jax.inference.runner import Runner
+from tabloop_jax.inference.views import Views, count_rows
 from tabloop_jax.model.block import KeysValues
 from tabloop_jax.model.encoders import NO_LABEL, group_columns
 from tabloop_jax.model.loop import State
 from tabloop_jax.tables import largest_divisor, spans
 
-# A table without and with the power transform.
-Views = dict[bool, Float[np.ndarray, "columns rows"]]
 Rows = Float[np.ndarray | Array, "B rows D"]
 
 
@@ -65,7 +64,7 @@ class RowEncoder(_PicklesFromHost):
         return self._encode(views, digits[..., :n], cells)
 
     def read_queries(self, views: Views) -> Rows:
-        n = next(iter(views.values())).shape[1]
+        n = count_rows(views)
         shape = (len(self.summaries[0].keys), len(self.members), n)
         return self._encode(views, np.full(shape, NO_LABEL, np.int32), [])
 

@@ -13,16 +13,17 @@ from tqdm import tqdm
 from tabloop_jax.config import MAX_CLASSES
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference import sizes
-from tabloop_jax.inference.context import Choice, RowEncoder, Rows, Views
+from tabloop_jax.inference.context import Choice, RowEncoder, Rows
 from tabloop_jax.inference.members import Member, class_tree, label_digits
-from tabloop_jax.inference.normalise import Matrix, Normaliser
 from tabloop_jax.inference.runner import Runner, in_threads
+from tabloop_jax.inference.views import Views, count_rows, take_rows
 from tabloop_jax.model.encoders import NO_LABEL
 from tabloop_jax.runtime import usable_cores
 from tabloop_jax.tables import largest_divisor, spans
 
 # `n_loops="auto"` stops once a loop moves the predictions by less than this KL divergence.
 SETTLED = 1e-3
+FLOOR = 1e-6  # With over ten classes, this keeps one choice from ruling a class out.
 _PROBE_ROWS = 256
 
 
@@ -37,26 +38,27 @@ class Ensemble:
     def __init__(
         self,
         runner: Runner,
-        z: Matrix,
+        views: Views,
         y: Int[np.ndarray, " rows"],
         members: Sequence[Member],
         temperature: float,
     ) -> None:
-        """`z` is standardised, and `y` holds every class from zero up."""
+        """`y` holds every class from zero up."""
         self.runner, self.y, self.members, self.temperature = runner, y, members, temperature
         self.classes = int(y.max()) + 1
         self.tree = list(class_tree(np.arange(self.classes)))
-        self.normalisers = {power: Normaliser.fit(z, power) for power in {m.power for m in members}}
-        self.views = self._views(z)
+        self.views = views
         self.cached: list[Team] = []
 
-    def fill_cache(self, loops: int) -> None:
-        counts, model, budget = np.bincount(self.y), self.runner.model, self.runner.budget
+    def cache_size(self, loops: int) -> int:
+        """The elements that `fill_cache` would keep."""
+        counts, config, budget = np.bincount(self.y), self.runner.model.config, self.runner.budget
         rows = sum(budget.padded_rows(int(counts[np.concatenate(n)].sum())) for n in self.tree)
-        keys_values = 2 * loops * model.config.icl_blocks * rows * model.config.icl_width
-        sizes.check_cache_fits(
-            len(self.members) * (keys_values + self._summary_size()), model.compute.dtype
-        )
+        keys_values = 2 * loops * config.icl_blocks * rows * config.icl_width
+        return len(self.members) * (keys_values + self._summary_size())
+
+    def fill_cache(self, loops: int) -> None:
+        sizes.check_cache_fits(self.cache_size(loops), self.runner.model.compute.dtype)
 
         def cached_team(members: Sequence[Member]) -> Team:
             team = self._team(members, self.views, self.y)
@@ -65,20 +67,20 @@ class Ensemble:
             return team
 
         # Large teams read the weights once for many members, which is most of a short query's time.
-        self.cached = list(in_threads(cached_team, self._line_ups(8), self._threads()))
+        self.cached = list(in_threads(cached_team, self._line_ups(8), self.threads))
 
     def probabilities(
-        self, z: Matrix, loops: Sequence[int], progress: bool = False
+        self, views: Views, loops: Sequence[int], progress: bool = False
     ) -> Float[np.ndarray, "loops rows C"]:
         """The softmax of the members' mean logits, after each of these increasing loop counts."""
-        total = np.zeros((len(z), len(loops), self.classes))
-        self._sum_over_members(functools.partial(self._logits, loops), z, total, progress)
+        total = np.zeros((count_rows(views), len(loops), self.classes))
+        self._sum_over_members(functools.partial(self._logits, loops), views, total, progress)
         if not np.isfinite(total).all():
             raise TabLoopError("the model's output is not finite: use fewer loops, or float32")
         return special.softmax(total.swapaxes(0, 1) / len(self.members), axis=-1)
 
     def embeddings(
-        self, z: Matrix, loops: int, progress: bool = False
+        self, views: Views, loops: int, progress: bool = False
     ) -> Float[np.ndarray, "rows D"]:
         """The members' mean state after `loops` loops. Zero loops give the row encoder's output."""
 
@@ -86,8 +88,8 @@ class Ensemble:
             (last,) = deque(team.choices[0].states(queries, n, loops), 1) or [[queries]]
             return np.concatenate(last, axis=1)[:, :n].sum(axis=0)
 
-        total = np.zeros((len(z), self.runner.model.config.icl_width), np.float32)
-        self._sum_over_members(state, z, total, progress)
+        total = np.zeros((count_rows(views), self.runner.model.config.icl_width), np.float32)
+        self._sum_over_members(state, views, total, progress)
         return total / len(self.members)
 
     def settled_loops(self, most: int, rng: np.random.RandomState) -> int:
@@ -98,8 +100,8 @@ class Ensemble:
         if not len(probes):
             return min(most, self.runner.model.config.loops)
         context = np.delete(np.arange(len(self.y)), probes)
-        team = self._team(self.members[:2], _rows(self.views, context), self.y[context])
-        queries, root = team.encoder.read_queries(_rows(self.views, probes)), team.choices[0]
+        team = self._team(self.members[:2], take_rows(self.views, context), self.y[context])
+        queries, root = team.encoder.read_queries(take_rows(self.views, probes)), team.choices[0]
         before = None
         for loop, states in enumerate(root.states(queries, len(probes), most), start=1):
             logits = root.logits(states)[:, : len(probes), : len(self.tree[0])]
@@ -119,7 +121,8 @@ class Ensemble:
     def _state_size(self) -> int:
         return self.runner.budget.padded_rows(len(self.y)) * self.runner.model.config.icl_width
 
-    def _threads(self) -> int:
+    @property
+    def threads(self) -> int:
         """Teams that run at once. Cores do more for a team each than for one team together."""
         if not self.runner.budget.on_host:
             return 1
@@ -133,11 +136,8 @@ class Ensemble:
         size = largest_divisor(count, min(most, count // (usable_cores() if budget.on_host else 1)))
         return [self.members[span] for span in spans(count, size)]
 
-    def _views(self, z: Matrix) -> Views:
-        return {power: normalise(z).T.copy() for power, normalise in self.normalisers.items()}
-
     def _team(self, members: Sequence[Member], views: Views, y: np.ndarray) -> Team:
-        labels = (y - np.array([member.shift for member in members])[:, None]) % self.classes
+        labels = np.stack([member.labels[y] for member in members])
         encoder = RowEncoder(self.runner, members, self.classes)
         rows, choices = encoder.read_context(views, labels), []
         for node in self.tree:
@@ -150,28 +150,28 @@ class Ensemble:
     def _sum_over_members(
         self,
         answer: Callable[[Team, Rows, int], np.ndarray],
-        z: Matrix,
+        views: Views,
         total: np.ndarray,
         progress: bool,
     ) -> None:
-        """Adds each team's answer for each row of `z` to `total`, always in the same order."""
-        if not len(z):
+        """Adds each team's answer for each row to `total`, always in the same order."""
+        if not len(total):
             return
-        views, work = self._views(z), len(z) * len(self.members)
+        work = len(total) * len(self.members)
         bar = tqdm(desc="predicting", total=work, leave=False, disable=not progress, delay=2)
 
         def answers(team: Team | Sequence[Member]) -> list[tuple[slice, np.ndarray]]:
             team = team if isinstance(team, Team) else self._team(team, self.views, self.y)
             batch, parts = len(team.encoder.members), []
             size = self.runner.budget.held // (4 * batch * self.runner.model.config.icl_width)
-            for span in spans(len(z), size):
-                queries, n = team.encoder.read_queries(_rows(views, span)), len(z[span])
+            for span in spans(len(total), size):
+                queries, n = team.encoder.read_queries(take_rows(views, span)), len(total[span])
                 parts.append((span, answer(team, queries, n)))
                 bar.update(batch * n)
             return parts
 
         with bar:
-            for parts in in_threads(answers, self.cached or self._line_ups(), self._threads()):
+            for parts in in_threads(answers, self.cached or self._line_ups(), self.threads):
                 for span, part in parts:
                     total[span] += part
 
@@ -186,11 +186,6 @@ class Ensemble:
                     logits = choice.logits(states)[:, :n, : len(node)] / self.temperature
                     spread = np.repeat(special.log_softmax(logits, -1), list(map(len, node)), -1)
                     result[:, :, loops.index(loop)][..., np.concatenate(node)] += spread
-        # Like TabICLv2, a floor keeps one member's tree from ruling a class out.
-        result = result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(1e-6))
+        result = result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(FLOOR))
         pairs = zip(result, team.encoder.members, strict=True)
-        return np.sum([np.roll(shifted, m.shift, -1) for shifted, m in pairs], 0, np.float64)
-
-
-def _rows(views: Views, index: slice | np.ndarray) -> Views:
-    return {name: view[:, index] for name, view in views.items()}
+        return np.array([shown[..., m.labels] for shown, m in pairs], float).sum(axis=0)

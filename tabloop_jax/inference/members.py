@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+from scipy.sparse.csgraph import connected_components
 
 from tabloop_jax.config import MAX_CLASSES
+
+_MOST_COUPLED = 1000  # Coupling subsets takes time in the cube of the classes.
 
 
 class Member(NamedTuple):
     order: Int[np.ndarray, " columns"]  # The column at each position.
-    shift: int  # Class c is shown to the network as (c - shift) mod C.
-    power: bool  # Whether the columns go through the power transform.
+    labels: Int[np.ndarray, " classes"]  # The label under which the network sees each class.
+    power: bool  # Whether the columns get target codes and the power transform.
 
 
 def draw_members(
@@ -22,17 +25,37 @@ def draw_members(
     """Rows of a random Latin square, with the label shifts in turn, each with both normalisations.
 
     There are at most 2 * columns * classes different members. A single member changes nothing.
+    For subsets, labels are shuffled rather than shifted, so that each member has its own groups.
     """
     if count == 1:
-        return [Member(np.arange(columns), 0, False)]
+        return [Member(np.arange(columns), np.arange(classes), False)]
     symbols, rows, positions = (rng.permutation(columns) for _ in range(3))
     members = []
     for i in range(min(count, 2 * columns * classes)):
         pair, power = divmod(i, 2)
         order = symbols[(rows[pair % columns] + positions) % columns]
         shift = (pair + pair // math.lcm(columns, classes)) % classes
-        members.append(Member(order, shift, bool(power)))
+        members.append(Member(order, (np.arange(classes) - shift) % classes, bool(power)))
+    while uses_subsets(count, classes):
+        members = [member._replace(labels=rng.permutation(classes)) for member in members]
+        if _link_all_classes([class_groups(member.labels) for member in members]):
+            break
     return members
+
+
+def uses_subsets(members: int, classes: int) -> bool:
+    """Whether many classes go in subsets. Otherwise they go through TabICLv2's tree of choices."""
+    return members > 1 and MAX_CLASSES < classes <= _MOST_COUPLED
+
+
+def class_groups(labels: Int[np.ndarray, " C"]) -> Int[np.ndarray, " C"]:
+    """Each class's group, out of as few even groups as hold ten classes at most."""
+    return labels * math.ceil(len(labels) / MAX_CLASSES) // len(labels)
+
+
+def _link_all_classes(groupings: list[Int[np.ndarray, " C"]]) -> bool:
+    together = np.any([groups[:, None] == groups for groups in groupings], axis=0)
+    return connected_components(together, return_labels=False) == 1
 
 
 def label_digits(labels: Int[np.ndarray, "*n"], classes: int) -> Int[np.ndarray, "digits *n"]:

@@ -22,10 +22,11 @@ _worker = threading.local()
 class Runner:
     model: TabLoop
     weights: Weights
+    few_shapes: bool = False  # Pad generously, because tables of many sizes are to come.
 
     @property
     def budget(self) -> Budget:
-        return Budget.for_model(self.model.config)
+        return Budget.for_model(self.model.config, self.few_shapes)
 
     @property
     def blocks(self) -> int:

@@ -30,12 +30,14 @@ class Budget:
 
     @classmethod
     @functools.cache
-    def for_model(cls, config: ModelConfig) -> "Budget":
+    def for_model(cls, config: ModelConfig, few_shapes: bool = False) -> "Budget":
         """Padding is generous where compiling costs more than computing, and tight elsewhere."""
         if jax.default_backend() != "cpu":
             return cls(2**27, 2**29, (8, 512, 8192), 128, 4, 4, on_host=False)
         if config.icl_width < 256:
             return cls(2**19, 2**27, (1, 64, 512), 128, 4, 8, on_host=True)
+        if few_shapes:
+            return cls(2**19, 2**27, (1, 64, 512), 32, 1, 4, on_host=True)
         return cls(2**19, 2**27, (1, 64, 512), 8, 1, 32, on_host=True)
 
     def padded_rows(self, rows: int) -> int:

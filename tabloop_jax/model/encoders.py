@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
-from tabloop_jax.model.layers import LayerNorm, Linear
+from tabloop_jax.model.layers import LayerNorm, Linear, apply
 from tabloop_jax.tables import Tables, largest_divisor, leading
 
 GROUP_OFFSETS = (1, 2, 4)
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
         self, groups: Float[Array, "B M T 3"], labels: Int[Array, "B T"], tables: Tables
     ) -> Float[Array, "B T D"]:
         """A few columns at a time, then a few rows. Backprop keeps the cells between them alone."""
-        stage = functools.partial(self.clone().apply, self.variables)
+        stage = functools.partial(apply, self.clone(), self.variables["params"])
         parts = math.ceil(tables.x.size / _PART_CELLS)
 
         def columns(part: Array) -> Array:

@@ -36,17 +36,15 @@ def test_the_ensemble_is_the_mean_of_whole_forward_passes():
     classifier, loaded = fit(), weights.load_weights()
     ensemble, z = classifier.ensemble_, classifier.standardiser_(X.to_numpy())
     views = [
-        HostTable(ensemble.normalisers[m.power](z)[:, m.order], (Y - m.shift) % 3, 100)
+        HostTable(classifier.viewer_(z)[m.power][m.order].T, m.labels[Y], 100)
         for m in ensemble.members
     ]
     readout = jax.jit(TabLoop(loaded.config).readout)(
         loaded.params, stack(views, 120, 4), Schedule.loops(5)
     )
     logits, states = (np.asarray(part)[:, :, 100:] for part in readout)
-    unshifted = [
-        logits[:, i][..., (np.arange(3) - m.shift) % 3] for i, m in enumerate(ensemble.members)
-    ]
-    expected = jax.nn.softmax(np.mean(unshifted, axis=0) / 0.9)
+    by_class = [logits[:, i][..., m.labels] for i, m in enumerate(ensemble.members)]
+    expected = jax.nn.softmax(np.mean(by_class, axis=0) / 0.9)
     assert_equal(classifier.predict_proba_by_loop(X[100:], 5), expected)
     assert_equal(predict(X, Y, n_loops=5), expected[4])
     assert_equal(predict(X, Y), expected[loaded.config.loops - 1])
@@ -74,7 +72,7 @@ def test_cache_pickle_and_small_chunks_change_nothing(classes, monkeypatch):
     # Tiny chunks whose cells are made twice, and an accelerator's way of keeping them.
     tight = dataclasses.replace(usual, chunk=1, held=4096, row_chunks=(4, 16, 16), row_step=24)
     for budget in (usual, tight if classes == 3 else dataclasses.replace(usual, on_host=False)):
-        monkeypatch.setattr(sizes.Budget, "for_model", lambda _, budget=budget: budget)
+        monkeypatch.setattr(sizes.Budget, "for_model", lambda *_, budget=budget: budget)
         cached = fit(x, y, kv_cache=True, n_loops=4)
         assert_equal(cached.predict_proba_by_loop(x[100:], 5), expected)  # Deeper than the cache.
         with monkeypatch.context() as patch:
