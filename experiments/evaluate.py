@@ -85,6 +85,8 @@ def main() -> None:
         raise TabLoopError("--workdir is empty")
     workdir = Path(WORKDIR.value)
     runtime.use_compile_cache()
+    if SUITE.value == "heldout":
+        runtime.split_cpu(runtime.usable_cores())  # Each core then makes its own tables.
 
     from experiments.report import compare
     from tabloop_jax.data.table_files import write_table

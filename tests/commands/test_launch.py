@@ -10,8 +10,9 @@ import pytest
 from matplotlib.image import imread
 
 from tabloop_jax import load_weights
+from tabloop_jax.data.saved_tables import save_tables
 from tabloop_jax.train.metrics import read_metrics
-from tests.helpers import ROOT, assert_trees_close
+from tests.helpers import ROOT, assert_trees_close, random_table
 
 SMOKE = "--config=experiments/configs/smoke.py"
 
@@ -75,7 +76,7 @@ def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named
     assert not (tmp_path / "run").exists()
 
 
-def test_sampling_the_prior(tmp_path):
+def test_sampling_the_prior_and_evaluating_on_it(tmp_path):
     finish(
         start("sample_prior", SMOKE, "--tables=9", f"--output={tmp_path / 'tables.npz'}", "--plot")
     )
@@ -83,6 +84,14 @@ def test_sampling_the_prior(tmp_path):
         assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
         assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
     assert imread(tmp_path / "tables.png").std() > 0.05
+
+    # In the same test, so that the prior is compiled once.
+    flags = ("--suite=heldout", SMOKE, "--config.heldout_tables=4", "--n_estimators=1")
+    output = finish(start("evaluate", *flags, "--max_loops=2", f"--workdir={tmp_path}"))
+    summary = pd.read_csv(tmp_path / "summary.csv", index_col="method")
+    assert list(summary.index) == ["bundled k=1", "bundled k=2", "logistic", "forest", "boosting"]
+    assert summary["splits"].eq(4).all() and f"{summary['log_loss'].iloc[1]:.4f}" in output
+    assert imread(tmp_path / "summary.png").std() > 0.05
 
 
 def test_a_curriculum_pauses_moves_resumes_and_exports(tmp_path):
@@ -94,25 +103,18 @@ def test_a_curriculum_pauses_moves_resumes_and_exports(tmp_path):
         "    config.stage = int(variant[-1:] or 1)\n"
         "    return config\n"
     )
-    settings = [f"--config={recipe}", "--curriculum", "--config.steps=30", "--config.sweep="]
+    settings = [f"--config={recipe}", "--curriculum", "--config.steps=3", "--config.sweep="]
+    save_tables(tmp_path / "tables.npz", [random_table(i, 64, 40, 4) for i in range(8)])
+    settings += [f"--config.saved_tables={tmp_path / 'tables.npz'}", "--config.heldout_tables=0"]
     settings += [f"--export={tmp_path / 'model.safetensors'}"]
     first, moved = tmp_path / "first", tmp_path / "moved"
     output = finish(start("launch", *settings, f"--workdir={first}", "--stop_after_minutes=0"))
-    assert "step 1 of 30" in output and not (tmp_path / "model.safetensors").exists()
+    assert "step 1 of 3" in output and not (tmp_path / "model.safetensors").exists()
     first.rename(moved)
     assert "resuming from step 1" in finish(start("launch", *settings, f"--workdir={moved}"))
     for stage in ("stage1", "stage2"):
         steps = [line["step"] for line in read_metrics(moved / stage) if "loss" in line]
-        assert steps == list(range(1, 31))
+        assert steps == [1, 2, 3]
     exported, trained = (load_weights(p) for p in (tmp_path / "model.safetensors", moved / stage))
     assert_trees_close(exported.params, trained.params, 0)
     assert exported.origin["recipe"]["stage"] == 2
-
-
-def test_evaluating_on_the_held_out_prior(tmp_path):
-    flags = ("--suite=heldout", SMOKE, "--config.heldout_tables=4", "--n_estimators=1")
-    output = finish(start("evaluate", *flags, "--max_loops=2", f"--workdir={tmp_path}"))
-    summary = pd.read_csv(tmp_path / "summary.csv", index_col="method")
-    assert list(summary.index) == ["bundled k=1", "bundled k=2", "logistic", "forest", "boosting"]
-    assert summary["splits"].eq(4).all() and f"{summary['log_loss'].iloc[1]:.4f}" in output
-    assert imread(tmp_path / "summary.png").std() > 0.05
