@@ -8,6 +8,7 @@ Running the same command again resumes the run.
 
 import dataclasses
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def main() -> None:
     stages = command.read_curriculum(root) if CURRICULUM.value else [(read_config(), root)]
     runtime.use_compile_cache()
     if stages[0][0].tune_for_cpu:
-        runtime.restart_with_huge_pages()
+        if "experiments.launch" in sys.orig_argv:  # Never restart a program that only calls this.
+            runtime.restart_with_huge_pages()
         runtime.tune_for_cpu(math.gcd(*(config.group_size for config, _ in stages)))
 
     # These take seconds to import, so a bad flag is reported first.

@@ -1,4 +1,4 @@
-"""The bundled classifier: about three hours on 2 CPU cores, in three stages of growing tables.
+"""The bundled classifier: about 90 minutes on 2 CPU cores, on short tables and then longer ones.
 
     python -m experiments.launch --config=experiments/configs/bundled.py --curriculum \
         --workdir=runs/bundled --export=classifier.safetensors
@@ -57,7 +57,6 @@ STAGE_1 = TrainConfig(
 )
 STAGE_2 = replace(
     STAGE_1,
-    model=replace(STAGE_1.model, loops=3),
     prior=replace(
         STAGE_1.prior,
         min_rows=640,
@@ -76,25 +75,7 @@ STAGE_2 = replace(
     heldout_tables=64,
     eval_loops=8,
 )
-STAGE_3 = replace(
-    STAGE_2,
-    prior=replace(
-        STAGE_2.prior,
-        min_rows=2560,
-        max_rows=2560,
-        max_columns=100,
-        column_buckets=(40,),
-        channel_buckets=((128, 128), (768, 384)),
-    ),
-    depth=DepthConfig(min_loops=2, max_loops=4),
-    optim=replace(STAGE_1.optim, muon_lr=2e-4, adam_lr=3e-4, warmup_fraction=0.1),
-    steps=80,
-    batch_size=2,
-    log_every=5,
-    checkpoint_every=10,
-    heldout_tables=0,
-)
-STAGES = (STAGE_1, STAGE_2, STAGE_3)
+STAGES = (STAGE_1, STAGE_2)
 
 
 def get_config(variant: str = "") -> ConfigDict:

@@ -22,7 +22,7 @@ from tabloop_jax.train import batching
 Rows = Iterator[dict[str, Any]]
 FULL, SMALL = ModelConfig(), quick.QUICK.model
 # Most of these sizes fall between the padded ones.
-_CPU_TABLES = (Job(300, 10, 100), Job(1100, 21, 300), Job(2300, 35, 500), Job(5000, 50, 1000))
+_CPU_TABLES = (Job(300, 10, 100), Job(1100, 21, 300), Job(5000, 50, 1000))
 _ACCELERATOR_TABLES = (
     Job(500, 10, 200),
     Job(2100, 21, 500),
@@ -84,25 +84,23 @@ class Cases:
 
     def _small_step(self) -> Rows:
         """`tabicl`'s prior is charged as if it spread perfectly over the cores."""
-        config, steps = quick.QUICK, 100
+        config, steps = quick.QUICK, 64
         theirs, floor = self._peer_step(config, steps), self.machine.training(config, steps)
         prior = isolated(peer.prior_seconds, config, steps // 2) / runtime.usable_cores()
         with mock.patch.dict(os.environ, runtime.huge_pages()):
-            alone, whole = (isolated(ours.train, config, steps, p) for p in (False, True))
-        yield _row("quick step, tables given", alone, theirs, floor)
+            whole, given = isolated(ours.train, config, steps)
+        yield _row("quick step, tables given", given, theirs, floor)
         yield _row("quick step, with the prior", whole, theirs._replace(warm=theirs.warm + prior))
 
     def _stage_1(self) -> Rows:
         config, steps = paper.STAGE_1, 32
         theirs, floor = self._peer_step(config, steps), self.machine.training(config, steps)
         safer = replace(config, compute=replace(config.compute, float32_columns=True))
-        for work, variant, with_prior in (
-            ("with the prior", config, True),
-            ("tables given", config, False),
-            ("with the prior, float32 columns", safer, True),
-        ):
-            timing = isolated(ours.train, variant, steps, with_prior)
-            yield _row(f"stage-1 step, {work}", timing, theirs, floor)
+        whole, given = isolated(ours.train, config, steps)
+        yield _row("stage-1 step, with the prior", whole, theirs, floor)
+        yield _row("stage-1 step, tables given", given, theirs, floor)
+        whole, _ = isolated(ours.train, safer, steps)
+        yield _row("stage-1 step, with the prior, float32 columns", whole, theirs, floor)
 
     def _stage_2(self) -> Rows:
         steps = 8
@@ -110,7 +108,7 @@ class Cases:
             config = with_arm(paper.STAGE_2, arm)
             yield _row(
                 f"stage-2 step, {arm}, with the prior",
-                isolated(ours.train, config, steps, True),
+                isolated(ours.train, config, steps)[0],
                 self._peer_step(config, steps) if arm == "baseline" else None,
                 self.machine.training(config, steps),
             )

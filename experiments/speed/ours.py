@@ -47,8 +47,11 @@ def command(job: Job) -> Timing:
     return timing._replace(peak_gb=resident_gb(resource.RUSAGE_CHILDREN))
 
 
-def train(config: TrainConfig, steps: int, with_prior: bool) -> Timing:
-    """The trainer's own step. The first time runs from nothing to the end of the first step."""
+def train(config: TrainConfig, steps: int) -> tuple[Timing, Timing]:
+    """The trainer's own step, with the prior and with the tables given.
+
+    The first time runs from nothing to the end of the first step.
+    """
     from tabloop_jax.train import batching
     from tabloop_jax.train.mesh import WHOLE, Compiler, data_mesh, place
     from tabloop_jax.train.sources import PriorSource, stream_key
@@ -82,7 +85,8 @@ def train(config: TrainConfig, steps: int, with_prior: bool) -> Timing:
     run(count=1)
     first = time.perf_counter() - start
     ready = jax.block_until_ready(list(source.load(plan)))  # This also compiles their slicing.
-    return Timing(first, seconds(lambda: run(None if with_prior else ready)) / steps, peak_gb())
+    whole, given = seconds(run) / steps, seconds(lambda: run(ready)) / steps
+    return Timing(first, whole, peak_gb()), Timing(first, given, peak_gb())
 
 
 def gradient_gb(config: TrainConfig, rows: int, columns: int, most_loops: int) -> float:

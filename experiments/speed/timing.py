@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-_WARM_SECONDS = 5  # Warm calls repeat for this long.
+_WARM_SECONDS = 4  # Warm calls repeat for this long.
 _LONG_SECONDS = 60  # A first call that takes longer is not repeated: compiling is little of it.
 
 
