@@ -75,7 +75,40 @@ STAGE_2 = replace(
     heldout_tables=64,
     eval_loops=8,
 )
-STAGES = (STAGE_1, STAGE_2)
+STAGE_3 = replace(
+    STAGE_2,
+    prior=replace(
+        STAGE_2.prior,
+        min_rows=1280,
+        max_rows=1280,
+        max_context=0.85,
+        column_buckets=(16, 32),
+        channel_buckets=((128, 128),),
+    ),
+    optim=replace(STAGE_2.optim, muon_lr=7e-4, adam_lr=7e-4),
+    steps=800,
+    heldout_tables=0,
+)
+STAGE_4 = replace(
+    STAGE_3,
+    prior=replace(
+        STAGE_3.prior,
+        min_rows=4096,
+        max_rows=4096,
+        min_context=0.6,
+        max_context=0.9,
+        max_columns=100,
+        column_buckets=(48,),
+    ),
+    depth=DepthConfig(min_loops=2, max_loops=3),
+    optim=replace(STAGE_3.optim, muon_lr=2e-4, adam_lr=3e-4),
+    compute=replace(STAGE_3.compute, remat_cells=100_000),
+    steps=120,
+    batch_size=2,
+    log_every=10,
+    checkpoint_every=20,
+)
+STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
 
 
 def get_config(variant: str = "") -> ConfigDict:

@@ -37,7 +37,8 @@ STAGE_2 = replace(
     ),
     depth=DepthConfig(sampler="poisson", min_loops=2, max_loops=32, consistency_weight=1.0),
     optim=OptimConfig(muon_lr=1e-4, adam_lr=1e-4),
-    compute=ComputeConfig(dtype="bfloat16", remat_loops=True),
+    # Enough is recomputed that every micro-batch fits the 16 GB of a TPU v5e chip.
+    compute=ComputeConfig(dtype="bfloat16", remat_loops=True, remat_cells=150_000),
     steps=40_000,
     checkpoint_every=1_000,
     heldout_every=1_000,

@@ -74,7 +74,7 @@ class Encoder(nn.Module):
     ) -> Float[Array, "B T D"]:
         """A few columns at a time, then a few rows. Backprop keeps the cells between them alone."""
         stage = functools.partial(apply, self.clone(), self.variables["params"])
-        parts = math.ceil(tables.x.size / _PART_CELLS)
+        parts = max(2, math.ceil(tables.x.size / _PART_CELLS))
 
         def columns(part: Array) -> Array:
             return stage(part, labels, tables.n_context, method="encode_columns")[0]

@@ -1,6 +1,7 @@
 """Linear maps, norms and MLPs, with TabICLv2's constants. `initial.py` has their initial values."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -65,7 +66,7 @@ def _row_mean(x: Float[Array, "rows D"]) -> Float[Array, "rows 1"]:
     return x.mean(axis=-1, keepdims=True)
 
 
-def apply(module: nn.Module, params: dict, *inputs: Any, method: str | None = None) -> Any:
+def apply(module: nn.Module, params: Mapping, *inputs: Any, method: str | None = None) -> Any:
     """Calls a module, or one of its methods, as a pure function of its parameters."""
     return module.apply({"params": params}, *inputs, method=method)
 

@@ -125,16 +125,16 @@ class TabLoop:
         def apply_block(block: tuple[Params, KeysValues | None], state: State) -> tuple[State, Any]:
             return apply(self.block, block[0], state, n_context, block[1])
 
-        is_long = state.shape[1] > self.compute.remat_rows
+        recompute = self.compute.remat_loops or state.shape[1] > self.compute.remat_rows
         return run_blocks(
-            jax.checkpoint(apply_block) if self.compute.remat_loops or is_long else apply_block,
+            jax.checkpoint(apply_block) if recompute else apply_block,
             (params["blocks"], cache),
             state,
             schedule,
             inject=lambda state: self.inject(params, state, x0),
             tap=tap,
-            unroll=self.compute.unroll and not is_long,
-            roll_blocks=is_long,
+            unroll=self.compute.unroll and not recompute,
+            roll_blocks=recompute,
         )
 
     def decode(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
