@@ -3,11 +3,14 @@
     python -m experiments.launch --workdir=runs/quick
     python -m experiments.launch --config=experiments/configs/paper.py:baseline --workdir=runs/base
 
-Running the same command again resumes the run.
+Running the same command again resumes the run. SIGTERM and Ctrl-C save it first.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
+import re
 import sys
 import time
 from pathlib import Path
@@ -15,12 +18,13 @@ from pathlib import Path
 from absl import flags
 
 from experiments import command
-from tabloop_jax import runtime
+from tabloop_jax import cluster, interrupts, runtime
 from tabloop_jax.config import TrainConfig
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import locate
 
 read_config = command.define_config(str(Path(__file__).with_name("configs") / "quick.py"))
-WORKDIR = flags.DEFINE_string("workdir", None, "The folder for this run.", required=True)
+WORKDIR = flags.DEFINE_string("workdir", None, "The folder for this run: local, or gs://.")
 CURRICULUM = flags.DEFINE_bool(
     "curriculum", False, "Run all of the recipe's stages, in the workdir's stage1, stage2, ..."
 )
@@ -28,41 +32,80 @@ MINUTES = flags.DEFINE_float(
     "stop_after_minutes", math.inf, "Save and exit after the step that passes this.", lower_bound=0
 )
 EXPORT = flags.DEFINE_string("export", None, "A .safetensors file for the finished model.")
+PAUSED_STATUS = flags.DEFINE_integer(
+    "paused_status", 0, "The exit status after a signal, or the time limit, stops the run.", 0, 255
+)
+DISTRIBUTED = flags.DEFINE_bool("distributed", False, "Join the detected SLURM, MPI or TPU job.")
+COORDINATOR = flags.DEFINE_string("coordinator", None, "Join the job at process 0's HOST:PORT.")
+PROCESSES = flags.DEFINE_integer("num_processes", None, "With --coordinator: how many join.", 1)
+PROCESS = flags.DEFINE_integer("process_id", None, "With --coordinator: which this is.", 0)
+PLATFORM = flags.DEFINE_enum("platform", None, ("cpu", "gpu", "tpu"), "Stop on any other.")
+DEVICES = flags.DEFINE_integer("devices", None, "Stop unless the job has this many in all.", 1)
+DRY_RUN = flags.DEFINE_bool("dry_run", False, "Lower the run for a TPU slice, and describe it.")
+ACCELERATOR = flags.DEFINE_string("accelerator_type", None, "For --dry_run, such as v5litepod-32.")
+Stages = list[tuple[TrainConfig, Path]]
 
 
 def main() -> None:
     deadline = time.monotonic() + 60 * MINUTES.value
-    if not WORKDIR.value:
-        raise TabLoopError("--workdir is empty")
-    if "://" in WORKDIR.value:
-        raise TabLoopError(f"the workdir must be on a mounted file system, not {WORKDIR.value}")
-    if EXPORT.value and not EXPORT.value.endswith(".safetensors"):
-        raise TabLoopError(f"--export must end in .safetensors, unlike {EXPORT.value}")
-    root = Path(WORKDIR.value)
+    _check_flags()
+    root = locate(WORKDIR.value or ".")
     stages = command.read_curriculum(root) if CURRICULUM.value else [(read_config(), root)]
+    if ACCELERATOR.value:
+        from experiments.dry_run import dry_run
+
+        return dry_run([config for config, _ in stages], ACCELERATOR.value)
     runtime.use_compile_cache()
     if stages[0][0].tune_for_cpu:
         if "experiments.launch" in sys.orig_argv:  # Never restart a program that only calls this.
             runtime.restart_with_huge_pages()
         runtime.tune_for_cpu(math.gcd(*(config.group_size for config, _ in stages)))
+    with contextlib.ExitStack() as stack:
+        if DISTRIBUTED.value or COORDINATOR.value:
+            stack.enter_context(cluster.joined(COORDINATOR.value, PROCESSES.value, PROCESS.value))
+        stack.enter_context(interrupts.deferred())
+        cluster.require_devices(PLATFORM.value, DEVICES.value)
+        finished = _run_stages(stages, deadline)
+        if finished and cluster.is_leader():
+            print(f"\nThe checkpoints, metrics and plots are in {root}")
+    sys.exit(0 if finished else PAUSED_STATUS.value)
 
+
+def _check_flags() -> None:
+    if DRY_RUN.value != bool(ACCELERATOR.value):
+        raise TabLoopError("--dry_run and --accelerator_type, such as v5litepod-32, go together")
+    if not WORKDIR.value and not DRY_RUN.value:
+        raise TabLoopError("--workdir is missing")
+    if EXPORT.value and locate(EXPORT.value).suffix != ".safetensors":
+        raise TabLoopError(f"--export must end in .safetensors, unlike {EXPORT.value}")
+    if len({flag.value is None for flag in (COORDINATOR, PROCESSES, PROCESS)}) > 1:
+        raise TabLoopError("--coordinator, --num_processes and --process_id go together")
+    if COORDINATOR.value is not None and not re.fullmatch(r".+:\d+", COORDINATOR.value):
+        raise TabLoopError(f"--coordinator must be HOST:PORT, not {COORDINATOR.value!r}")
+
+
+def _run_stages(stages: Stages, deadline: float) -> bool:
+    """Returns whether the last stage has finished."""
     # These take seconds to import, so a bad flag is reported first.
     from experiments.report import report
     from tabloop_jax.data.datasets import find_datasets
     from tabloop_jax.train.trainer import Paused, train
     from tabloop_jax.weights import load_weights
 
-    sweeps = [find_datasets(config.sweep) if config.sweep else [] for config, _ in stages]
+    sweeps = cluster.from_leader(
+        lambda: [find_datasets(config.sweep) if config.sweep else [] for config, _ in stages]
+    )
     for (config, workdir), sources in zip(stages, sweeps, strict=True):
         try:
             train(_as_begun(config, workdir), workdir, None, lambda: time.monotonic() > deadline)
         except Paused as pause:
-            print(f"{workdir}: {pause}. Run the same command to go on")
-            return
-        report(config, workdir, sources)
-    if EXPORT.value:
-        load_weights(workdir).save(EXPORT.value)
-    print(f"\nThe checkpoints, metrics and plots are in {root}")
+            if cluster.is_leader():
+                print(f"{workdir}: {pause}. Run the same command to go on")
+            return False
+        cluster.from_leader(functools.partial(report, config, workdir, sources))
+    if export := EXPORT.value:
+        cluster.from_leader(lambda: load_weights(workdir).save(export))
+    return True
 
 
 def _as_begun(config: TrainConfig, workdir: Path) -> TrainConfig:
@@ -70,8 +113,11 @@ def _as_begun(config: TrainConfig, workdir: Path) -> TrainConfig:
     from tabloop_jax.checkpoint import saved_steps
     from tabloop_jax.train.workdir import read_config
 
-    if CURRICULUM.value and config.stage > 1 and saved_steps(workdir):
-        return dataclasses.replace(config, init_from=read_config(workdir).init_from)
+    def init_from() -> str:
+        return read_config(workdir).init_from if saved_steps(workdir) else config.init_from
+
+    if CURRICULUM.value and config.stage > 1:
+        return dataclasses.replace(config, init_from=cluster.from_leader(init_from))
     return config
 
 

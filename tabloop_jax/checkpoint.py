@@ -1,11 +1,14 @@
 """Training checkpoints: Orbax arrays, with a versioned record that describes them.
 
 This is the only module that imports Orbax. Arrays are saved from host memory, so a checkpoint does
-not depend on the devices that wrote it.
+not depend on the devices that wrote it. One process writes it: on a disk under another name at
+first, and in a bucket with its record last.
 """
 
+import contextlib
 import dataclasses
 import json
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +18,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 from absl import logging
 
+from tabloop_jax import files
 from tabloop_jax.config import TrainConfig, from_dict
 from tabloop_jax.errors import TabLoopError, check_version
 from tabloop_jax.model import Params
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
+_RECORD = "record/metadata"
+_PARTIAL = ".orbax-checkpoint-tmp"
 
 
 class Checkpoint(NamedTuple):
@@ -38,24 +44,30 @@ class DamagedCheckpointError(TabLoopError):
 def saved_steps(workdir: Path) -> list[Path]:
     """The folders of a workdir's checkpoints, the newest first."""
     folders = [path for path in (workdir / FOLDER).glob("*") if path.name.isdecimal()]
+    if files.in_bucket(workdir):
+        folders = [folder for folder in folders if (folder / _RECORD).exists()]
     return sorted(folders, key=lambda path: -int(path.name))
 
 
 def read(folder: Path) -> Checkpoint:
-    """Reads one step's folder."""
+    """Reads one step's folder. A download that fails is an error, and never counts as damage."""
+    with files.on_disk(folder) as local:
+        return _read(local, folder)
+
+
+def _read(folder: Path, name: Path) -> Checkpoint:
     try:
-        record = json.loads((folder / "record" / "metadata").read_text(encoding="utf-8"))
-        check_version(folder, record["format_version"], FORMAT_VERSION)
+        record = json.loads((folder / _RECORD).read_text(encoding="utf-8"))
+        check_version(name, record["format_version"], FORMAT_VERSION)
         expected = record.pop("checksum")
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             arrays = checkpointer.restore(folder.resolve() / "arrays")
     except TabLoopError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many types, plain Exception included.
-        cause = str(error).partition("\n")[0][:200]
-        raise DamagedCheckpointError(f"{folder} cannot be read ({cause})") from error
+        raise DamagedCheckpointError(f"{name} cannot be read ({_cause(error)})") from error
     if _checksum(record, arrays) != expected:
-        raise DamagedCheckpointError(f"{folder} fails its checksum")
+        raise DamagedCheckpointError(f"{name} fails its checksum")
     config = from_dict(TrainConfig, record["config"])
     return Checkpoint(record["step"], config, **arrays, progress=record["progress"])
 
@@ -75,40 +87,72 @@ def load(path: Path) -> Checkpoint:
     return read(path) if (path / "record").is_dir() else read_latest(path)
 
 
-class Saver:
-    """Writes checkpoints in the background, and prunes all but the newest few."""
+def write(workdir: Path, saved: Checkpoint) -> None:
+    """Adds a checkpoint of host arrays to a workdir, whole or not at all."""
+    folder = workdir / FOLDER / str(saved.step)
+    arrays = {"params": saved.params, "optimizer": saved.optimizer}
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
+        raise TabLoopError(f"the weights overflowed at step {saved.step}, and were not saved")
+    record = {
+        "format_version": FORMAT_VERSION,
+        "step": saved.step,
+        "config": dataclasses.asdict(saved.config),
+        "progress": saved.progress,
+    }
+    record["checksum"] = _checksum(record, arrays)
+    try:
+        _write(folder, arrays, json.dumps(record))
+    except Exception as error:
+        raise TabLoopError(
+            f"cannot write {folder} ({_cause(error)}). The earlier checkpoints are intact: make "
+            "room or restore access, and run the same command"
+        ) from error
 
-    def __init__(self, workdir: Path, resumed_step: int, keep: int) -> None:
-        # Steps after the resumed one were damaged. They are set aside, never deleted.
-        for folder in saved_steps(workdir):
-            if int(folder.name) > resumed_step:
-                aside = workdir / "damaged"
-                aside.mkdir(exist_ok=True)
-                folder.rename(aside / f"{folder.name}-{len(list(aside.iterdir()))}")
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(workdir.resolve() / FOLDER, options=options)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        # A real copy: the next step overwrites the device's buffers while the save runs.
-        arrays = {"params": checkpoint.params, "optimizer": checkpoint.optimizer}
-        arrays = jax.tree.map(np.array, arrays)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
-            raise TabLoopError(
-                f"the weights overflowed at step {checkpoint.step}, and were not saved"
-            )
-        record = {
-            "format_version": FORMAT_VERSION,
-            "step": checkpoint.step,
-            "config": dataclasses.asdict(checkpoint.config),
-            "progress": checkpoint.progress,
-        }
-        record["checksum"] = _checksum(record, arrays)
-        items = {"arrays": ocp.args.StandardSave(arrays), "record": ocp.args.JsonSave(record)}
-        self._manager.save(checkpoint.step, args=ocp.args.Composite(**items), force=True)
+def _write(folder: Path, arrays: Any, record: str) -> None:
+    beside = None if files.in_bucket(folder) else folder.parent.resolve()
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(_PARTIAL, dir=beside, ignore_cleanup_errors=True) as scratch:
+        staged = Path(scratch, folder.name)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(staged / "arrays", arrays)
+        if beside:
+            files.write_text(staged / _RECORD, record)
+            staged.rename(folder)
+        else:
+            files.upload(staged, folder)
+            files.write_text(folder / _RECORD, record)
 
-    def close(self) -> None:
-        """Waits for the last save."""
-        self._manager.close()
+
+def prune(workdir: Path, config: TrainConfig) -> None:
+    """Removes all but the newest few checkpoints and the milestones."""
+    for folder in saved_steps(workdir)[config.keep_checkpoints :]:
+        if not config.is_milestone(int(folder.name)):
+            files.remove_folder(folder)
+
+
+def clear_after(workdir: Path, resumed_step: int) -> None:
+    """Removes unfinished saves. Later steps were damaged, and are set aside, never deleted."""
+    whole, aside = saved_steps(workdir), workdir / "damaged"
+    for folder in list((workdir / FOLDER).glob("*")):
+        if folder not in whole:
+            if folder.name.isdecimal() or folder.name.endswith(_PARTIAL):
+                files.remove_folder(folder)
+        elif int(folder.name) > resumed_step:
+            files.move_folder(folder, aside / f"{folder.name}-{len(list(aside.glob('*')))}")
+
+
+def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
+    """One that never waits for the job's other processes."""
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [source locations")[0][:800]
 
 
 def _checksum(record: dict[str, Any], arrays: Any) -> int:

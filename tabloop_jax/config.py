@@ -209,7 +209,9 @@ class TrainConfig(_Validated):
     tune_for_cpu: bool = False  # The launcher then makes each CPU core a device.
     log_every: int = 100
     checkpoint_every: int = 5_000
+    checkpoint_minutes: float = 10.0  # A checkpoint is also taken this long after the last one.
     keep_checkpoints: int = 3
+    milestone_every: int = 50_000  # These steps are saved, and never pruned. Zero: none.
     heldout_every: int = 5_000
     heldout_tables: int = 1024  # Zero turns the held-out scores off.
     eval_loops: int = 6  # A looped model is scored after each loop up to this one.
@@ -223,12 +225,15 @@ class TrainConfig(_Validated):
         self._at_least(1, "steps", "batch_size", "group_size", "micro_batch_rows", "eval_loops")
         self._at_least(1, "log_every", "checkpoint_every", "heldout_every", "max_skipped_in_a_row")
         self._at_least(2, "keep_checkpoints")
-        self._at_least(0, "heldout_tables")
+        self._at_least(0, "heldout_tables", "checkpoint_minutes", "milestone_every")
         self._between("steps", 1, (2**31 - 1) // self.batch_size)
         whole = self.batch_size % self.group_size == 0
         self._require("batch_size", whole, f"a multiple of group_size={self.group_size}")
         rule = f"the workdir of stage {self.stage - 1}, whose weights stage {self.stage} continues"
         self._require("init_from", self.stage == 1 or self.init_from, rule)
+
+    def is_milestone(self, step: int) -> bool:
+        return 0 < self.milestone_every <= step and step % self.milestone_every == 0
 
     @property
     def scored_loops(self) -> int:

@@ -21,7 +21,7 @@ from flax import traverse_util
 from tabloop_jax import tabicl_import
 from tabloop_jax.config import ModelConfig, from_dict
 from tabloop_jax.errors import TabLoopError, check_version
-from tabloop_jax.files import replacing
+from tabloop_jax.files import in_bucket, locate, on_disk, replacing
 from tabloop_jax.model import Params, TabLoop
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ class Weights:
         config = dataclasses.asdict(self.config)
         record = {"format_version": FORMAT_VERSION, "config": config, "origin": self.origin}
         tensors = {k: np.ascontiguousarray(v, np.float32) for k, v in _flat(self.params).items()}
-        with replacing(Path(path)) as temporary:
+        with replacing(locate(path)) as temporary:
             temporary.write_bytes(
                 safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(record)})
             )
@@ -73,13 +73,16 @@ class Weights:
 def load_weights(source: str | os.PathLike | None = None, rope: str | None = None) -> Weights:
     """Loads a workdir, a model file, a TabICLv2 `.ckpt`, "tabicl-v2", or else the bundled model.
 
-    A source is read once, and again only after it changes.
+    A local source is read once, and again only after it changes.
     """
     if source == TABICL_V2:
         source = _download_once()
-    path = Path(BUNDLED if source is None else source).expanduser().absolute()
+    path = locate(BUNDLED if source is None else source)
+    path = path if in_bucket(path) else path.expanduser().absolute()
     if not path.exists():
         raise TabLoopError(f"there is no checkpoint at {path}")
+    if in_bucket(path):
+        return _read.__wrapped__(path, rope, ())
     watched = [path, *sorted(path.glob("checkpoints/*"))]
     return _read(
         path, rope, tuple((p.name, p.stat().st_mtime_ns, p.stat().st_size) for p in watched)
@@ -106,9 +109,10 @@ def _read(path: Path, rope: str | None, _stamp: tuple) -> Weights:
         }
         origin = {"step": saved.step, "flops": saved.progress["flops"], "recipe": recipe}
         return Weights(saved.config.model, saved.params, origin)
-    if path.suffix.lower() in (".ckpt", ".pt", ".pth"):
-        return Weights(*tabicl_import.read_checkpoint(path, rope), {"tabicl": path.name})
-    return _read_model_file(path)
+    with on_disk(path) as file:
+        if path.suffix.lower() in (".ckpt", ".pt", ".pth"):
+            return Weights(*tabicl_import.read_checkpoint(file, rope), {"tabicl": path.name})
+        return _read_model_file(file)
 
 
 def _read_model_file(path: Path) -> Weights:

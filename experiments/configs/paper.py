@@ -41,6 +41,7 @@ STAGE_2 = replace(
     compute=ComputeConfig(dtype="bfloat16", remat_loops=True, remat_cells=150_000),
     steps=40_000,
     checkpoint_every=1_000,
+    milestone_every=10_000,
     heldout_every=1_000,
     eval_loops=32,
 )
@@ -56,6 +57,7 @@ STAGE_3 = replace(
     optim=OptimConfig(muon_lr=2e-5, adam_lr=2e-5, clip_norm=1.0),
     steps=10_000,
     checkpoint_every=250,
+    milestone_every=2_500,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3)
 

@@ -20,7 +20,7 @@ def depth_sweep(checkpoint: Path, sources: list[str | Path], loops: int) -> pd.D
 
     A dataset that cannot be used is reported, and left out.
     """
-    classifier, results = TabLoopClassifier(checkpoint), []
+    classifier, results = TabLoopClassifier(str(checkpoint)), []
     for source, dataset in zip(
         tqdm(sources, "scoring", leave=False), read_ahead(sources, load_dataset), strict=True
     ):

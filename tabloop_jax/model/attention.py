@@ -32,14 +32,19 @@ def attend(q: Queries, k: Keys, v: Keys, n_keys: Counts = None, kernel: str = "a
         return cudnn_attention(q, k, v, n_keys)
     if kernel == "pallas" and min(q.shape[1], k.shape[1]) >= _TPU_TILE:
         return pallas_attention(q, k, v, n_keys)
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = _target_platform() == "cpu"
     return chunked_attention(q, k, v, n_keys, CPU_SCORES if on_cpu else ACCELERATOR_SCORES)
 
 
+def _target_platform() -> str:
+    """That of the mesh being traced for, which in a dry run is not this machine's."""
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]).platform
+
+
 def platform_kernel() -> str:
-    device = jax.local_devices()[0]
-    if device.platform == "tpu":
+    if _target_platform() == "tpu":
         return "pallas"
+    device = jax.local_devices()[0]
     # cuDNN's fused attention needs an NVIDIA GPU from Ampere on.
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return "cudnn" if is_nvidia and float(device.compute_capability) >= 8 else "chunked"

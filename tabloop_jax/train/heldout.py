@@ -13,7 +13,7 @@ from tabloop_jax.model import Params, Schedule, TabLoop
 from tabloop_jax.tables import Tables, abstract_tables
 from tabloop_jax.train.batching import MicroBatch, independent_tables
 from tabloop_jax.train.losses import cross_entropy
-from tabloop_jax.train.mesh import SPLIT, WHOLE, Compiler, sharded
+from tabloop_jax.train.mesh import AXIS, SPLIT, WHOLE, Compiler, sharded
 from tabloop_jax.train.sources import PriorSource, stream_key
 from tabloop_jax.train.step import training_model
 
@@ -38,16 +38,17 @@ class Heldout:
             model = training_model(self.config, batch.rows)
             model = replace(model, compute=replace(model.compute, unroll=False))
             readout = model.readout(params, tables, Schedule.loops(self.config.scored_loops))
-            return jax.vmap(cross_entropy, (0, None), 1)(readout.logits, tables)
+            by_table = jax.vmap(cross_entropy, (0, None), 1)(readout.logits, tables)
+            return jax.lax.all_gather(by_table, AXIS, tiled=True)
 
-        def lower() -> jax.stages.Lowered:
-            jitted = sharded(losses, self.mesh, (WHOLE, SPLIT), SPLIT)
-            return jitted.lower(
+        def trace() -> jax.stages.Traced:
+            jitted = sharded(losses, self.mesh, (WHOLE, SPLIT), WHOLE)
+            return jitted.trace(
                 TabLoop(self.config.model).shapes, abstract_tables(*batch.padded_shape)
             )
 
         self.source.prepare(batch)
-        return self.compiler.request(("heldout", batch.padded_shape), lower)
+        return self.compiler.request(("heldout", batch.padded_shape), trace)
 
     def log_loss(self, params: Params) -> dict[str, float]:
         """The mean over tables, for each loop count."""

@@ -27,21 +27,28 @@ def sharded(function: Callable, mesh: Mesh, inputs: Any, outputs: Any, **jit_opt
 
 
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    return jax.device_put(tree, NamedSharding(mesh, spec))
+    """Every process holds the same host arrays, and gives its own devices their parts."""
+    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
 
 
 class Compiler:
     """Compiles each program once, several at a time, starting before they are needed."""
 
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(min(8, usable_cores()))
+    def __init__(self, threads: int = 8) -> None:
+        self._pool = ThreadPoolExecutor(min(threads, usable_cores()))
         self._programs: dict[Hashable, Future] = {}
 
-    def request(self, name: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Future:
+    def request(self, name: Hashable, trace: Callable[[], jax.stages.Traced]) -> Future:
         """The future executable called `name`."""
         if name not in self._programs:
-            self._programs[name] = self._pool.submit(lambda: lower().compile())
+            self._programs[name] = self._pool.submit(self.build, trace)
         return self._programs[name]
+
+    def build(self, trace: Callable[[], jax.stages.Traced]) -> Any:
+        return trace().lower().compile()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

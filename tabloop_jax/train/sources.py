@@ -51,15 +51,15 @@ class PriorSource:
         return draw_slots(self.config, step)
 
     def prepare(self, batch: MicroBatch) -> Future:
-        def lower() -> jax.stages.Lowered:
+        def trace() -> jax.stages.Traced:
             def sample(key: Array, request: Request) -> Tables:
                 return sample_tables(key, request, self.config.prior, batch.rows, lanes)
 
             jitted = sharded(sample, self.mesh, (WHOLE, SPLIT), SPLIT)
-            return jitted.lower(self.key, self._request([batch]))
+            return jitted.trace(*jax.eval_shape(lambda: (self.key, self._request([batch]))))
 
         lanes = self._lanes(batch.rows)
-        return self.compiler.request(("prior", batch.rows), lower)
+        return self.compiler.request(("prior", batch.rows), trace)
 
     def load(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Tables]]:
         ready: dict[int, deque[tuple[Tables, int]]] = {}
@@ -71,12 +71,13 @@ class PriorSource:
                 ahead = itertools.islice(copy.copy(upcoming), _MAX_LOOKAHEAD)
                 alike = (other for other in ahead if other.rows == batch.rows)
                 pooled = [batch, *itertools.islice(alike, self._capacity(batch.rows) // size - 1)]
-                pool = self.prepare(batch).result()(self.key, self._request(pooled))
+                request = place(self._request(pooled), self.mesh, SPLIT)
+                pool = self.prepare(batch).result()(self.key, request)
                 ready[batch.rows] = deque((pool, i * size) for i in range(len(pooled)))
             yield batch, _slicer(self.mesh, size, batch.columns)(*ready[batch.rows].popleft())
 
     def _lanes(self, rows: int) -> Lanes:
-        return Lanes.for_platform(self.mesh.devices.flat[0].platform, rows)
+        return Lanes.for_platform(self.mesh.abstract_mesh.abstract_device.platform, rows)
 
     def _capacity(self, rows: int) -> int:
         """Tables in one device's pool: enough to keep its lanes busy for most of the call."""

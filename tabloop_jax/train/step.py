@@ -101,32 +101,35 @@ class Stepper:
             functools.partial(initial_state, config), TabLoop(config.model).shapes
         )
         scalar = jax.ShapeDtypeStruct((), np.float32)
-        zeros = jax.tree.map(
-            lambda x: np.zeros((mesh.size, *x.shape), x.dtype),
+        self._abstract_totals = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((mesh.size, *x.shape), x.dtype),
             Totals(self._state.params, Losses._make([scalar] * 3)),
         )
-        self._totals = place(zeros, mesh, SPLIT)
-        self._abstract_totals = jax.eval_shape(lambda x: x, zeros)
+
+    @functools.cached_property
+    def _totals(self) -> Totals:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._abstract_totals)
+        return place(zeros, self.mesh, SPLIT)
 
     def prepare_update(self) -> Future:
-        def lower() -> jax.stages.Lowered:
+        def trace() -> jax.stages.Traced:
             specs = (WHOLE, SPLIT, WHOLE)
             function = functools.partial(update, self.config)
             jitted = sharded(function, self.mesh, specs, specs, donate_argnums=(0, 1))
-            return jitted.lower(self._state, self._abstract_totals, np.int32(0))
+            return jitted.trace(self._state, self._abstract_totals, np.int32(0))
 
-        return self.compiler.request("update", lower)
+        return self.compiler.request("update", trace)
 
     def prepare(self, batch: MicroBatch, config: TrainConfig | None = None) -> Future:
         config = config or self.config
 
-        def lower() -> jax.stages.Lowered:
+        def trace() -> jax.stages.Traced:
             function, inputs = functools.partial(accumulate, config), (WHOLE, SPLIT, SPLIT, SPLIT)
             jitted = sharded(function, self.mesh, inputs, SPLIT, donate_argnums=1)
             tables = abstract_tables(*batch.padded_shape)
-            return jitted.lower(self._state.params, self._abstract_totals, tables, tables.n_rows)
+            return jitted.trace(self._state.params, self._abstract_totals, tables, tables.n_rows)
 
-        return self.compiler.request(("gradients", batch.padded_shape, config.compute), lower)
+        return self.compiler.request(("gradients", batch.padded_shape, config.compute), trace)
 
     def step(
         self, state: TrainState, step: int, batches: Sequence[tuple[MicroBatch, Tables]]
@@ -152,7 +155,7 @@ class Stepper:
         batches: Sequence[tuple[MicroBatch, Tables]],
     ) -> tuple[TrainState, StepMetrics]:
         for batch, tables in batches:
-            k = np.array([slot.loops for slot in batch.slots], np.int32)
+            k = place(np.array([slot.loops for slot in batch.slots], np.int32), self.mesh, SPLIT)
             self._totals = self.prepare(batch, config).result()(
                 state.params, self._totals, tables, k
             )

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,18 @@ from absl import logging
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from tabloop_jax import checkpoint
+from tabloop_jax import checkpoint, cluster, interrupts
 from tabloop_jax.config import TrainConfig, differences
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import locate
 from tabloop_jax.model import Params, TabLoop
-from tabloop_jax.train import batching, workdir
+from tabloop_jax.train import balance, batching, workdir
 from tabloop_jax.train.batching import MicroBatch
 from tabloop_jax.train.flops import training_flops
 from tabloop_jax.train.heldout import Heldout
 from tabloop_jax.train.mesh import WHOLE, Compiler, data_mesh, place
-from tabloop_jax.train.metrics import MetricsLog
 from tabloop_jax.train.optimizer import export_state, import_state
+from tabloop_jax.train.recorder import Recorder
 from tabloop_jax.train.sources import PriorSource, SavedSource, Source, stream_key
 from tabloop_jax.train.step import StepMetrics, Stepper, TrainState, initial_state
 
@@ -62,12 +63,11 @@ def train(
 ) -> Params:
     """Trains in the workdir `path`, resuming if it holds this run. Returns the final weights.
 
-    `should_pause` is asked after each step. If it agrees, the run is saved and `Paused` is raised.
+    `should_pause` is asked after each step. If it agrees in any process, or `interrupts` has
+    received a signal there, the run is saved and `Paused` is raised in all of them.
     """
-    if "://" in str(path):
-        raise TabLoopError(f"the workdir must be a folder on a mounted file system, not {path}")
-    path, mesh = Path(path), mesh or data_mesh()
-    batching.check_mesh(config, mesh.size)
+    path, mesh = locate(path), mesh or data_mesh()
+    _check_job(config, mesh)
     with contextlib.ExitStack() as stack:
         compiler = stack.enter_context(contextlib.closing(Compiler()))
         # The inputs are read first, so that a mistyped path claims no workdir.
@@ -76,24 +76,42 @@ def train(
             if config.saved_tables
             else PriorSource(config, mesh, compiler, stream_key(config.seed, config.stage))
         )
-        inherits = config.init_from and not checkpoint.saved_steps(path)
-        inherited = inherited_weights(config) if inherits else None
-        stack.enter_context(workdir.claim(path, config))
-        saved = checkpoint.read_latest(path) if checkpoint.saved_steps(path) else None
+        recorder = None
+
+        def open_workdir() -> tuple[checkpoint.Checkpoint | None, Params | None]:
+            nonlocal recorder
+            inherits = config.init_from and not checkpoint.saved_steps(path)
+            inherited = inherited_weights(config) if inherits else None
+            check_claim = stack.enter_context(workdir.claim(path, config))
+            saved = checkpoint.read_latest(path) if checkpoint.saved_steps(path) else None
+            start = saved.step if saved else 0
+            if start == config.steps:
+                tqdm.write(f"{path} has finished its {config.steps} steps")
+            else:
+                recorder = Recorder(path, config, start, check_claim)
+                stack.callback(recorder.close)
+                if saved:
+                    tqdm.write(f"resuming from step {start}")
+            return saved, inherited
+
+        saved, inherited = cluster.from_leader(open_workdir)
         if saved and saved.step == config.steps:
-            tqdm.write(f"{path} has finished its {config.steps} steps")
             return saved.params
-        start = saved.step if saved else 0
-        saver = checkpoint.Saver(path, start, config.keep_checkpoints)
-        stack.callback(saver.close)
-        log = stack.enter_context(contextlib.closing(MetricsLog(path, start)))
-        run = _Run(config, mesh, source, compiler, saver, log, start)
+        run = _Run(config, mesh, source, compiler, recorder, saved.step if saved else 0)
         return run.train(saved, inherited, should_pause)
+
+
+def _check_job(config: TrainConfig, mesh: Mesh) -> None:
+    for name, there, here in differences(cluster.from_leader(lambda: config), config):
+        raise TabLoopError(f"{name} is {there!r} in the first process and {here!r} in this one")
+    batching.check_mesh(config, mesh.size)
+    if mesh.size > config.group_size and cluster.is_leader():
+        logging.warning("%s", balance.describe(config, mesh.size))
 
 
 def inherited_weights(config: TrainConfig) -> Params:
     """The weights that `config.init_from` hands to this stage."""
-    path = Path(config.init_from)
+    path = locate(config.init_from)
     if not path.is_dir():
         raise TabLoopError(f"init_from: there is no folder {path}")
     before = checkpoint.load(path)
@@ -109,7 +127,7 @@ def inherited_weights(config: TrainConfig) -> Params:
 
 
 class _Run:
-    """The steps from `start` to the end of a stage."""
+    """The steps from `start` to the end of a stage. Only the leader has a recorder."""
 
     def __init__(
         self,
@@ -117,12 +135,11 @@ class _Run:
         mesh: Mesh,
         source: Source,
         compiler: Compiler,
-        saver: checkpoint.Saver,
-        log: MetricsLog,
+        recorder: Recorder | None,
         start: int,
     ) -> None:
         self.config, self.mesh, self.source, self.start = config, mesh, source, start
-        self.saver, self.log, self.progress = saver, log, Progress()
+        self.recorder, self.progress = recorder, Progress()
         self.stepper = Stepper(config, mesh, compiler)
         self.heldout = Heldout(config, mesh, compiler)
 
@@ -135,11 +152,10 @@ class _Run:
         config = self.config
         compiling = self._compile_ahead()
         state = self._resume(saved) if saved else self._begin(inherited)
-        for program in tqdm(compiling, "compiling", unit="program", leave=False, delay=1):
-            program.result()
+        self._await(compiling)
         loaded = self.source.load(self._batches(config.steps))
         logged_step, logged_time = self.start, time.perf_counter()
-        with tqdm(desc="training", total=config.steps, initial=self.start, smoothing=0.02) as bar:
+        with self._bar("training", config.steps, initial=self.start, smoothing=0.02) as bar:
             for index, group in itertools.groupby(loaded, lambda pair: pair[0].step):
                 batches, step = list(group), index + 1
                 state, metrics = self.stepper.step(state, index, batches)
@@ -150,12 +166,14 @@ class _Run:
                     self._note_skip(step)
                 elif self._is_due(step, config.log_every):
                     rate = (step - logged_step) / (time.perf_counter() - logged_time)
-                    self.log.write(step, self._line(metrics, rate * config.batch_size))
+                    self._log(step, self._line(metrics, rate * config.batch_size))
                     logged_step, logged_time = step, time.perf_counter()
                 if config.heldout_tables and self._is_due(step, config.heldout_every):
-                    self.log.write(step, {"heldout_log_loss": self.heldout.log_loss(state.params)})
-                ends = step == config.steps or should_pause()
-                if ends or (metrics.finite and step % config.checkpoint_every == 0):
+                    self._log(step, {"heldout_log_loss": self.heldout.log_loss(state.params)})
+                ends = step == config.steps or any(
+                    cluster.anyone(should_pause(), interrupts.received())
+                )
+                if ends or (metrics.finite and self.recorder and self.recorder.is_due(step)):
                     self._save(step, state)
                 if ends and step < config.steps:
                     raise Paused(f"saved at step {step} of {config.steps}")
@@ -176,6 +194,20 @@ class _Run:
             self.heldout.prepare(batch)
         return [program for program in dict.fromkeys(programs) if program]
 
+    def _await(self, programs: list[Future]) -> None:
+        """Waits until every process has compiled. A signal meanwhile needs no new checkpoint."""
+        with self._bar("compiling", len(programs), unit="program", leave=False, delay=1) as bar:
+            is_busy = True
+            while is_busy:
+                done, pending = wait(programs, timeout=1)
+                bar.update(len([program.result() for program in done]) - bar.n)
+                is_busy, is_stopped = cluster.anyone(bool(pending), interrupts.received())
+                if is_stopped:
+                    raise Paused(f"saved at step {self.start} of {self.config.steps}")
+
+    def _bar(self, name: str, total: int, **options: Any) -> tqdm:
+        return tqdm(desc=name, total=total, disable=not self.recorder, **options)
+
     def _begin(self, inherited: Params | None) -> TrainState:
         params = inherited or TabLoop(self.config.model).init(self.config.seed)
         state = place(initial_state(self.config, params), self.mesh, WHOLE)
@@ -183,15 +215,19 @@ class _Run:
         return state
 
     def _resume(self, saved: checkpoint.Checkpoint) -> TrainState:
-        tqdm.write(f"resuming from step {saved.step}")
         self.progress = Progress(**saved.progress)
         optimizer = import_state(self.config.optim, saved.params, saved.optimizer)
         return place(TrainState(saved.params, optimizer), self.mesh, WHOLE)
 
     def _save(self, step: int, state: TrainState) -> None:
-        self.log.sync()
-        optimizer, progress = export_state(state.optimizer), dataclasses.asdict(self.progress)
-        self.saver.save(checkpoint.Checkpoint(step, self.config, state.params, optimizer, progress))
+        if self.recorder:
+            arrays = state.params, export_state(state.optimizer)
+            progress = dataclasses.asdict(self.progress)
+            self.recorder.save(checkpoint.Checkpoint(step, self.config, *arrays, progress))
+
+    def _log(self, step: int, values: dict[str, Any]) -> None:
+        if self.recorder:
+            self.recorder.log(step, values)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.config.steps
@@ -202,8 +238,9 @@ class _Run:
         return sum(training_flops(model, depth, slot.shape, slot.loops) for slot in slots)
 
     def _note_skip(self, step: int) -> None:
-        self.log.write(step, {"skipped": self.progress.skipped})
-        logging.warning("step %d was not finite, and was skipped", step)
+        self._log(step, {"skipped": self.progress.skipped})
+        if self.recorder:
+            logging.warning("step %d was not finite, and was skipped", step)
         if self.progress.skipped_in_a_row >= self.config.max_skipped_in_a_row:
             raise TabLoopError(
                 f"the {self.progress.skipped_in_a_row} steps up to step {step} were not finite. "

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -11,7 +12,7 @@ import filelock
 from tabloop_jax.checkpoint import FORMAT_VERSION, saved_steps
 from tabloop_jax.config import TrainConfig, differences, from_dict
 from tabloop_jax.errors import TabLoopError, check_version
-from tabloop_jax.files import write_text
+from tabloop_jax.files import in_bucket, write_text
 from tabloop_jax.train import metrics
 
 CONFIG_FILE = "config.json"
@@ -20,6 +21,10 @@ MAY_CHANGE = (
     "micro_batch_rows",
     "tune_for_cpu",
     "sweep",
+    "checkpoint_every",
+    "checkpoint_minutes",
+    "keep_checkpoints",
+    "milestone_every",
     "compute.attention",
     "compute.float32_columns",
     "compute.remat_rows",
@@ -40,22 +45,43 @@ def read_config(workdir: Path) -> TrainConfig:
 
 
 @contextlib.contextmanager
-def claim(workdir: Path, config: TrainConfig) -> Iterator[None]:
-    """Locks the workdir for this config. The system releases the lock if the process is killed."""
+def claim(workdir: Path, config: TrainConfig) -> Iterator[Callable[[], None]]:
+    """Takes the workdir for this config. Yields a check that raises if it has since been lost.
+
+    On a disk this is a lock, which the system releases if the process is killed. A bucket cannot
+    tell a dead run from a live one, so the newest run owns it, and an older one stops.
+    """
+    if not in_bucket(workdir):
+        with _lock(workdir):
+            _bind(workdir, config)
+            yield lambda: None
+        return
+
+    def check() -> None:
+        if (workdir / ".owner").read_text() != token:
+            raise TabLoopError(f"{workdir} has been taken over by a newer run")
+
+    _bind(workdir, config)
+    write_text(workdir / ".owner", token := uuid.uuid4().hex)
+    yield check
+
+
+def _lock(workdir: Path) -> filelock.AcquireReturnProxy:
     workdir.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(workdir / ".lock").acquire(blocking=False)
+        return filelock.FileLock(workdir / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise TabLoopError(f"{workdir} is in use by another run") from None
-    with lock:
-        if (workdir / CONFIG_FILE).exists():
-            _check_same(workdir, config)
-        elif saved_steps(workdir) or (workdir / metrics.FILE).exists():
-            raise TabLoopError(f"{workdir} holds a run's files but no {CONFIG_FILE}; use another")
-        else:
-            record = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(config)}
-            write_text(workdir / CONFIG_FILE, json.dumps(record, indent=2) + "\n")
-        yield
+
+
+def _bind(workdir: Path, config: TrainConfig) -> None:
+    if (workdir / CONFIG_FILE).exists():
+        _check_same(workdir, config)
+    elif saved_steps(workdir) or (workdir / metrics.FILE).exists():
+        raise TabLoopError(f"{workdir} holds a run's files but no {CONFIG_FILE}; use another")
+    else:
+        record = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(config)}
+        write_text(workdir / CONFIG_FILE, json.dumps(record, indent=2) + "\n")
 
 
 def _check_same(workdir: Path, config: TrainConfig) -> None:

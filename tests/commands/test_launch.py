@@ -1,8 +1,6 @@
 """`python -m experiments...`, as real processes."""
 
-import subprocess
-import sys
-import time
+import signal
 
 import numpy as np
 import pandas as pd
@@ -10,27 +8,14 @@ import pytest
 from matplotlib.image import imread
 
 from tabloop_jax import load_weights
+from tabloop_jax.checkpoint import load as load_checkpoint
 from tabloop_jax.data.saved_tables import save_tables
 from tabloop_jax.train.metrics import read_metrics
-from tests.helpers import ROOT, assert_trees_close, random_table
-
-SMOKE = "--config=experiments/configs/smoke.py"
-
-
-def start(module, *arguments):
-    command = [sys.executable, "-m", f"experiments.{module}", *arguments]
-    return subprocess.Popen(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+from tests.commands.processes import SMOKE, finish, job, start, wait_until
+from tests.helpers import assert_trees_close, random_table
 
 
-def finish(process, status=0):
-    output, _ = process.communicate(timeout=400)
-    assert process.returncode == status and "Traceback" not in output, output
-    return output
-
-
-def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
+def test_an_interrupted_run_ends_like_an_unbroken_one(tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     settings = (SMOKE, "--config.steps=30")
     output = finish(start("launch", *settings, f"--workdir={unbroken}"))
@@ -38,17 +23,11 @@ def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
     assert list(sweep["loops"]) == [1, 2, 3, 4] and f"{sweep['roc_auc'][3]:.4f}" in output
     assert all(imread(unbroken / name).std() > 0.05 for name in ("depth_sweep.png", "training.png"))
 
-    process = start("launch", *settings, f"--workdir={broken}", "--config.sweep=")
-    try:
-        # Step 15's line is written just before its checkpoint, so the kill lands near a save.
-        while process.poll() is None and not any(
-            line["step"] >= 15 for line in read_metrics(broken)
-        ):
-            time.sleep(0.005)
-    finally:
-        process.kill()
-    process.communicate()
-    assert 15 <= read_metrics(broken)[-1]["step"] < 30
+    with job(*settings, f"--workdir={broken}", processes=1, devices=1) as (process,):
+        wait_until(process, lambda: len(read_metrics(broken)) >= 6)
+        process.send_signal(signal.SIGINT)
+        assert "saved at step" in finish(process)
+    assert load_checkpoint(broken).step == read_metrics(broken)[-1]["step"] < 30
     assert "resuming" in finish(
         start("launch", *settings, f"--workdir={broken}", "--config.sweep=")
     )
@@ -69,6 +48,7 @@ def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
         ("--config.stepz=3", "stepz"),
         ("--config.log_every=0", "log_every"),
         ("--config.sweep=nowhere", "nowhere"),
+        ("--coordinator=127.0.0.1:1", "--num_processes"),
     ],
 )
 def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named):

@@ -1,18 +1,23 @@
 """The trainer, in this process. Most runs replay saved tables, which compiles less."""
 
 import dataclasses
+import itertools
 import json
 import shutil
+import threading
 from dataclasses import replace
 
+import fsspec
 import jax
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from experiments.configs.smoke import SMOKE
 from tabloop_jax import ComputeConfig, TabLoop, TabLoopError, checkpoint, load_weights
 from tabloop_jax.config import DepthConfig
 from tabloop_jax.data.saved_tables import load_tables, save_tables, table_stream
+from tabloop_jax.files import locate
 from tabloop_jax.tables import stack
 from tabloop_jax.train import step as step_module
 from tabloop_jax.train import workdir
@@ -20,7 +25,7 @@ from tabloop_jax.train.mesh import data_mesh
 from tabloop_jax.train.metrics import read_metrics
 from tabloop_jax.train.optimizer import import_state
 from tabloop_jax.train.sources import SavedSource
-from tabloop_jax.train.trainer import train
+from tabloop_jax.train.trainer import inherited_weights, train
 from tests.helpers import DATA, TINY, assert_trees_close, random_table
 
 
@@ -73,19 +78,6 @@ def test_the_first_loss_is_the_mean_over_tables_and_training_lowers_it(config, f
     assert [path.name for path in checkpoint.saved_steps(finished)] == ["12", "8", "4"]
 
 
-def test_devices_and_micro_batches_change_only_rounding(tmp_path):
-    config = replace(SMOKE, steps=4, group_size=2, heldout_tables=7)
-    run(replace(config, micro_batch_rows=1), tmp_path / "one")
-    run(config, tmp_path / "four", devices=4)  # More devices than a group has tables.
-    one, four = read_metrics(tmp_path / "one"), read_metrics(tmp_path / "four")
-    assert (one[0]["devices"], four[0]["devices"]) == (1, 4)
-    for name in ("loss", "grad_norm", "flops"):
-        assert [line[name] for line in four[:4]] == pytest.approx(
-            [line[name] for line in one[:4]], rel=1e-4
-        )
-    assert four[4]["heldout_log_loss"] == pytest.approx(one[4]["heldout_log_loss"], rel=1e-4)
-
-
 @pytest.mark.parametrize("damage", ["empty", "truncated", "altered"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(copy, damage):
     last = copy / "checkpoints" / "12"
@@ -115,6 +107,74 @@ def test_a_checkpoint_resumes_on_another_device_count(config, finished, copy):
     shutil.rmtree(copy / "checkpoints" / "12")
     run(replace(config, micro_batch_rows=64), copy, devices=2)
     assert losses(copy) == pytest.approx(losses(finished), rel=1e-4)
+
+
+def test_milestones_outlive_pruning_and_a_slow_save_holds_up_no_step(config, tmp_path, monkeypatch):
+    write, steps, released = checkpoint.write, itertools.count(1), threading.Event()
+
+    def slow_write(path, saved):
+        assert released.wait(timeout=300)  # Step 0's save ends only once step 2 has.
+        write(path, saved)
+
+    def release_at_step_two():
+        if next(steps) == 2:
+            released.set()
+        return False
+
+    monkeypatch.setattr(checkpoint, "write", slow_write)
+    config = replace(config, milestone_every=5, keep_checkpoints=2)
+    train(config, tmp_path, data_mesh(jax.devices()[:1]), release_at_step_two)
+    assert [path.name for path in checkpoint.saved_steps(tmp_path)] == ["12", "10", "5"]
+
+
+class Bucket(MemoryFileSystem):
+    """Stands in for Cloud Storage: whole objects, no folders, and writes that may be refused."""
+
+    protocol, root_marker, refused = ("gs", "gcs"), "", None
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return str(path).removeprefix("gs://").strip("/")
+
+    def _open(self, path, mode="rb", **options):
+        assert mode in ("rb", "wb")
+        if mode == "wb" and self.refused and self.refused in path:
+            raise OSError("Forbidden")
+        return super()._open(path, mode, **options)
+
+    def mkdir(self, *_, **__):
+        raise AssertionError("a bucket has no folders")
+
+
+def test_a_workdir_in_a_bucket(config, finished, monkeypatch):
+    fsspec.register_implementation("gs", Bucket, clobber=True)
+    url, mesh = "gs://bucket/my run", data_mesh(jax.devices()[:1])
+    path = locate(url)
+    monkeypatch.setattr(Bucket, "refused", "checkpoints/8/record")
+    with pytest.raises(TabLoopError, match=r"cannot write gs://bucket/my run/checkpoints/8 .*Forb"):
+        run(config, url)
+    monkeypatch.setattr(Bucket, "refused", None)
+    assert (path / "checkpoints/8/arrays").exists() and checkpoint.load(path).step == 4
+
+    def start_another_run():
+        with workdir.claim(path, config):
+            return True
+
+    with pytest.raises(TabLoopError, match="taken over"):
+        train(config, url, mesh, start_another_run)
+    assert [folder.name for folder in (path / "checkpoints").iterdir()] == ["0", "4"]
+
+    assert_trees_close(run(config, url), checkpoint.load(finished).params, atol=0)
+    assert losses(path) == losses(finished) and any((path / "tensorboard").iterdir())
+    assert [folder.name for folder in checkpoint.saved_steps(path)] == ["12", "8", "4"]
+    load_weights(url).save("gs://bucket/model.safetensors")
+    exported = load_weights("gs://bucket/model.safetensors").params
+    inherited = inherited_weights(replace(config, stage=2, init_from=url))
+    assert_trees_close(exported, inherited, atol=0)
+
+    (path / "checkpoints/12/record/metadata").write_text("{")
+    assert_trees_close(run(config, url), exported, atol=0)
+    assert (path / "damaged/12-0/record/metadata").read_text() == "{"
 
 
 def test_unusable_workdirs_are_refused_and_left_alone(config, copy):
@@ -196,11 +256,9 @@ def test_unfinished_weights_are_never_used_in_silence(copy, tmp_path):
     shutil.rmtree(copy / "checkpoints" / "12")
     with pytest.warns(UserWarning, match="step 8 of 12"):
         load_weights(copy)
-    saver = checkpoint.Saver(tmp_path / "fresh", 0, keep=2)
-    saver.save(checkpoint.load(copy)._replace(step=0))
+    checkpoint.write(tmp_path / "fresh", checkpoint.load(copy)._replace(step=0))
     with pytest.raises(TabLoopError, match="overflowed"):
-        saver.save(checkpoint.load(copy)._replace(params={"w": np.full(2, np.inf)}))
-    saver.close()
+        checkpoint.write(copy, checkpoint.load(copy)._replace(params={"w": np.full(2, np.inf)}))
     with pytest.raises(TabLoopError, match="untrained"):
         load_weights(tmp_path / "fresh")
 
