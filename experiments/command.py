@@ -1,13 +1,15 @@
 """What the commands share: config flags, and errors as one line."""
 
+import math
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from absl import app, flags, logging
 from ml_collections import config_flags
 
+from tabloop_jax import runtime
 from tabloop_jax.config import TrainConfig, from_dict
 from tabloop_jax.errors import TabLoopError
 
@@ -32,6 +34,15 @@ def read_curriculum(folder: Path) -> list[tuple[TrainConfig, Path]]:
         config.init_from = str(folder / f"stage{n - 1}") if n > 1 else config.init_from
         stages.append((from_dict(TrainConfig, config.to_dict()), folder / f"stage{n}"))
     return stages
+
+
+def tune_process(configs: Sequence[TrainConfig], module: str) -> None:
+    """Sets up the command `module` for these recipes, before JAX has looked for devices."""
+    runtime.use_compile_cache()
+    if configs[0].tune_for_cpu:
+        if module in sys.orig_argv:  # Never restart a program that only calls the command.
+            runtime.restart_with_huge_pages()
+        runtime.tune_for_cpu(math.gcd(*(config.group_size for config in configs)))
 
 
 def run(main: Callable[[], None]) -> None:

@@ -53,16 +53,7 @@ def find_suite(workdir: Path) -> list["Entry"]:
         if not (config := read_config()).heldout_tables:
             raise TabLoopError("heldout_tables must be at least 1 for this suite")
         return suites.synthetic(heldout_tables(config, workdir / "cache"))
-    if suite.startswith("tabarena"):
-        ids = data.split(",") if data else []
-        if not all(word.isdecimal() for word in ids):
-            raise TabLoopError(f"for TabArena, --data takes OpenML task ids, not {data!r}")
-        return suites.tabarena(list(dict.fromkeys(map(int, ids))), suite == "tabarena_lite")
-    if not data:
-        raise TabLoopError(f"--suite={suite} needs --data=FOLDER")
-    if suite == "talent":
-        return suites.talent_folder(Path(data))
-    return suites.folder(data, FOLDS.value, MAX_TRAIN.value, MAX_TEST.value)
+    return suites.named(suite, data, FOLDS.value, MAX_TRAIN.value, MAX_TEST.value)
 
 
 def find_methods() -> list["Method"]:

@@ -7,7 +7,6 @@ Running the same command again resumes the run. SIGTERM and Ctrl-C save it first
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 import re
@@ -18,7 +17,7 @@ from pathlib import Path
 from absl import flags
 
 from experiments import command
-from tabloop_jax import cluster, interrupts, runtime
+from tabloop_jax import cluster, interrupts
 from tabloop_jax.config import TrainConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.files import locate
@@ -55,11 +54,7 @@ def main() -> None:
         from experiments.dry_run import dry_run
 
         return dry_run([config for config, _ in stages], ACCELERATOR.value)
-    runtime.use_compile_cache()
-    if stages[0][0].tune_for_cpu:
-        if "experiments.launch" in sys.orig_argv:  # Never restart a program that only calls this.
-            runtime.restart_with_huge_pages()
-        runtime.tune_for_cpu(math.gcd(*(config.group_size for config, _ in stages)))
+    command.tune_process([config for config, _ in stages], "experiments.launch")
     with contextlib.ExitStack() as stack:
         if DISTRIBUTED.value or COORDINATOR.value:
             stack.enter_context(cluster.joined(COORDINATOR.value, PROCESSES.value, PROCESS.value))
@@ -90,14 +85,17 @@ def _run_stages(stages: Stages, deadline: float) -> bool:
     from experiments.report import report
     from tabloop_jax.data.datasets import find_datasets
     from tabloop_jax.train.trainer import Paused, train
+    from tabloop_jax.train.workdir import as_begun
     from tabloop_jax.weights import load_weights
 
     sweeps = cluster.from_leader(
         lambda: [find_datasets(config.sweep) if config.sweep else [] for config, _ in stages]
     )
     for (config, workdir), sources in zip(stages, sweeps, strict=True):
+        if CURRICULUM.value:
+            config = as_begun(config, workdir)
         try:
-            train(_as_begun(config, workdir), workdir, None, lambda: time.monotonic() > deadline)
+            train(config, workdir, None, lambda: time.monotonic() > deadline)
         except Paused as pause:
             if cluster.is_leader():
                 print(f"{workdir}: {pause}. Run the same command to go on")
@@ -106,19 +104,6 @@ def _run_stages(stages: Stages, deadline: float) -> bool:
     if export := EXPORT.value:
         cluster.from_leader(lambda: load_weights(workdir).save(export))
     return True
-
-
-def _as_begun(config: TrainConfig, workdir: Path) -> TrainConfig:
-    """A curriculum's stage keeps the `init_from` that it began with, so the folder may move."""
-    from tabloop_jax.checkpoint import saved_steps
-    from tabloop_jax.train.workdir import read_config
-
-    def init_from() -> str:
-        return read_config(workdir).init_from if saved_steps(workdir) else config.init_from
-
-    if CURRICULUM.value and config.stage > 1:
-        return dataclasses.replace(config, init_from=cluster.from_leader(init_from))
-    return config
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ _NAMED_LINES = 10  # With more datasets than this, their lines are grey and have
 _GALLERY = 24
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary:
         figure.savefig(temporary, format="png", dpi=120)
 
@@ -53,7 +53,7 @@ def depth_sweep(results: pd.DataFrame, depth: DepthConfig, path: Path) -> None:
         )
         for text in legend.get_texts():
             text.set_parse_math(False)
-    _save(figure, path)
+    save(figure, path)
 
 
 def training(metrics: Sequence[dict[str, Any]], path: Path) -> None:
@@ -76,7 +76,7 @@ def training(metrics: Sequence[dict[str, Any]], path: Path) -> None:
     right.set(title="Log loss on held-out prior tables", xlabel="Step")
     if shown:
         right.legend(title="Loops", frameon=False)
-    _save(figure, path)
+    save(figure, path)
 
 
 def evaluation(summary: pd.DataFrame, methods: pd.DataFrame, path: Path) -> None:
@@ -98,7 +98,7 @@ def evaluation(summary: pd.DataFrame, methods: pd.DataFrame, path: Path) -> None
     handles = axes.get_legend_handles_labels()
     for text in figure.legend(*handles, loc="outside lower center", ncols=6, frameon=False).texts:
         text.set_parse_math(False)
-    _save(figure, path)
+    save(figure, path)
 
 
 def gallery(tables: Sequence[HostTable], path: Path) -> None:
@@ -117,4 +117,4 @@ def gallery(tables: Sequence[HostTable], path: Path) -> None:
         axes = figure.add_subplot(down, across, i, xticks=[], yticks=[])
         axes.scatter(points[:, 0], points[:, 1], c=colormaps["tab10"](y), s=5, linewidths=0)
         axes.set_title(f"{x.shape[1]} columns, {len(np.unique(y))} classes", fontsize=9)
-    _save(figure, path)
+    save(figure, path)

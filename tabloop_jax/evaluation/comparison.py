@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from scipy import stats
 
 from tabloop_jax.data.table_files import is_parquet
@@ -50,10 +51,16 @@ def by_size(scores: pd.DataFrame) -> pd.DataFrame:
     return groups[METRICS].mean().assign(datasets=groups.size())
 
 
+def paired_interval(lead: Float[np.ndarray, " n"]) -> dict[str, float]:
+    """The mean of paired differences, with Student's 95% interval."""
+    margin = stats.t.ppf(0.975, len(lead) - 1) * stats.sem(lead) if len(lead) > 1 else np.nan
+    return {"difference": lead.mean(), "low": lead.mean() - margin, "high": lead.mean() + margin}
+
+
 def pairs(scores: pd.DataFrame) -> pd.DataFrame:
     """For each two methods and each metric: the first's lead over datasets, and its wins.
 
-    The interval is Student's, at 95%, and the test is Wilcoxon's signed ranks, two-sided.
+    The test is Wilcoxon's signed ranks, two-sided.
     """
     means, rows = scores.groupby(["method", "dataset"])[METRICS].mean(), []
     for (a, b), metric in itertools.product(
@@ -62,16 +69,13 @@ def pairs(scores: pd.DataFrame) -> pd.DataFrame:
         lead = (means.loc[a, metric] - means.loc[b, metric]).dropna().to_numpy()
         if not len(lead):
             continue
-        gain, n = -lead if metric == "log_loss" else lead, len(lead)
-        margin = stats.t.ppf(0.975, n - 1) * stats.sem(lead) if n > 1 else np.nan
+        gain = -lead if metric == "log_loss" else lead
         rows.append(
             {
                 "method": a,
                 "against": b,
                 "metric": metric,
-                "difference": lead.mean(),
-                "low": lead.mean() - margin,
-                "high": lead.mean() + margin,
+                **paired_interval(lead),
                 "wins": np.sum(gain > 0),
                 "ties": np.sum(gain == 0),
                 "losses": np.sum(gain < 0),

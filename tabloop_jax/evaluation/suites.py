@@ -31,6 +31,20 @@ class Entry(NamedTuple):
     load: Callable[[], Problem | None]  # None if it is not a classification task.
 
 
+def named(suite: str, data: str, folds: int, max_train: int, max_test: int) -> list[Entry]:
+    """A suite of real tables, as the flags `--suite` and `--data` name it."""
+    if suite.startswith("tabarena"):
+        ids = data.split(",") if data else []
+        if not all(word.isdecimal() for word in ids):
+            raise TabLoopError(f"for TabArena, --data takes OpenML task ids, not {data!r}")
+        return tabarena(list(dict.fromkeys(map(int, ids))), suite == "tabarena_lite")
+    if not data:
+        raise TabLoopError(f"--suite={suite} needs --data=FOLDER")
+    if suite == "talent":
+        return talent_folder(Path(data))
+    return folder(data, folds, max_train, max_test)
+
+
 def folder(source: str, folds: int, max_train: int, max_test: int) -> list[Entry]:
     """The first `folds` of five stratified folds of each file, each part cut to its limit."""
 

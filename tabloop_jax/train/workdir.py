@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from tabloop_jax import cluster
 from tabloop_jax.checkpoint import FORMAT_VERSION, saved_steps
 from tabloop_jax.config import TrainConfig, differences, from_dict
 from tabloop_jax.errors import TabLoopError, check_version
@@ -42,6 +43,16 @@ def read_config(workdir: Path) -> TrainConfig:
         return from_dict(TrainConfig, record["config"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise TabLoopError(f"{path} is not the config of a Tab-Loop run") from error
+
+
+def as_begun(config: TrainConfig, workdir: Path) -> TrainConfig:
+    """A later stage keeps the `init_from` that it began with, so the stages' folder may move."""
+
+    def init_from() -> str:
+        has_begun = config.stage > 1 and (workdir / CONFIG_FILE).exists() and saved_steps(workdir)
+        return read_config(workdir).init_from if has_begun else config.init_from
+
+    return dataclasses.replace(config, init_from=cluster.from_leader(init_from))
 
 
 @contextlib.contextmanager
