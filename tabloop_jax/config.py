@@ -200,7 +200,7 @@ class TrainConfig(_Validated):
     compute: ComputeConfig = ComputeConfig(dtype="bfloat16", unroll=True)
     seed: int = 0
     stage: int = 1  # Stages draw different tables, and each after the first needs `init_from`.
-    init_from: str = ""  # A finished workdir, or one checkpoint, whose weights start this stage.
+    init_from: str = ""  # A finished workdir, checkpoint or model file, whose weights start this.
     saved_tables: str = ""  # An .npz file, or a folder of them, to train on in place of the prior.
     steps: int = 500_000
     batch_size: int = 64

@@ -44,7 +44,7 @@ def test_every_arm_spends_the_same_flops_on_the_same_tables():
         slots = [slot for step in range(config.steps) for slot in draw_slots(config, step)[:1]]
         spent.append(sum(training_flops(config.model, config.depth, *slot[1:]) for slot in slots))
         shapes.append([slot[:2] for slot in slots[:500]])
-        assert round(config.steps * config.optim.warmup_fraction) == 80
+        assert round(config.steps * config.optim.warmup_fraction) == 48
     assert max(spent) < 1.02 * min(spent) and all(other == shapes[0] for other in shapes)
 
 

@@ -86,7 +86,7 @@ STAGE_3 = replace(
         channel_buckets=((128, 128),),
     ),
     optim=replace(STAGE_2.optim, muon_lr=7e-4, adam_lr=7e-4),
-    steps=800,
+    steps=500,
     heldout_tables=0,
 )
 STAGE_4 = replace(
@@ -103,10 +103,10 @@ STAGE_4 = replace(
     depth=DepthConfig(min_loops=2, max_loops=3),
     optim=replace(STAGE_3.optim, muon_lr=2e-4, adam_lr=3e-4),
     compute=replace(STAGE_3.compute, remat_cells=100_000),
-    steps=120,
+    steps=70,
     batch_size=2,
     log_every=10,
-    checkpoint_every=20,
+    checkpoint_every=10,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
 

@@ -26,7 +26,7 @@ INJECTION_ARMS = {
     "none 1x12": Arm(blocks=1, loops=12, injection="none"),
 }
 
-SMALL = replace(quick.QUICK, steps=2000, eval_loops=4)
+SMALL = replace(quick.QUICK, steps=1200, eval_loops=4)
 SMALL_STAGE_2 = replace(
     SMALL,
     model=replace(SMALL.model, loops=12),
@@ -34,7 +34,7 @@ SMALL_STAGE_2 = replace(
     depth=paper.STAGE_2.depth,
     optim=replace(SMALL.optim, muon_lr=5e-4, adam_lr=5e-4),  # As in the paper, Muon's falls to 1/8.
     compute=ComputeConfig(),
-    steps=200,
+    steps=120,
     heldout_tables=0,
 )
 # Of its injection study the paper gives the width, 128, and 1e17 FLOPs a run. The rest is ours.
@@ -57,11 +57,6 @@ STUDIES = {
             members=2,
             folder_limits=(1, 256, 500),  # The longest context that these models train on.
         ),
-        "injection": Study(
-            replace(SMALL, steps=1000, heldout_tables=0),
-            INJECTION_ARMS,
-            heldout_tables=512,
-            members=0,
-        ),
+        "injection": Study(SMALL, INJECTION_ARMS, heldout_tables=512, members=0),
     },
 }

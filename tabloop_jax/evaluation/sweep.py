@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def baseline(name: str) -> Method:
-    return Method(name, _digest(name), lambda *split: [baselines.score(name, *split)])
+    return Method(name, digest(name), lambda *split: [baselines.score(name, *split)])
 
 
 def checkpoint(name: str, classifier: TabLoopClassifier, loops: int | None = None) -> Method:
@@ -48,18 +48,26 @@ def checkpoint(name: str, classifier: TabLoopClassifier, loops: int | None = Non
     weights = load_weights(classifier.checkpoint)
     most = 1 if weights.config.untied else loops or 2 * weights.config.loops
     settings = {**classifier.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
-    digest = _digest(settings, most, *jax.tree.leaves(weights.params))
 
     def run(x: pd.DataFrame, labels: Rows, train: Rows, test: Rows) -> list[Record]:
         records = scores.scores_by_loop(classifier, x, labels, train, test, most)
         return [{**records[0], "loops": None}] if weights.config.untied else records
 
-    return Method(name, digest, run)
+    return Method(name, digest(settings, most, *jax.tree.leaves(weights.params)), run)
 
 
-def evaluate(entries: Sequence[Entry], methods: Sequence[Method], cache: Path) -> Outcome:
+def evaluate(
+    entries: Sequence[Entry],
+    methods: Sequence[Method],
+    cache: Path,
+    after_each: Callable[[Outcome], None] | None = None,
+) -> Outcome:
     """What fails is reported, and tried again by the next call. The rest goes on."""
     records, failures = list[Record](), list[Record]()
+
+    def outcome() -> Outcome:
+        columns = ["dataset", "model", "error"]
+        return Outcome(pd.DataFrame(records), pd.DataFrame(failures, columns=columns))
 
     def fail(dataset: str, model: str, error: Exception) -> None:
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
@@ -76,16 +84,17 @@ def evaluate(entries: Sequence[Entry], methods: Sequence[Method], cache: Path) -
                     records += list(_records(problem, method, cache))
                 except Exception as error:  # Any model may fail in any way, memory included.
                     fail(problem.name, method.name, error)
-    columns = ["dataset", "model", "error"]
-    return Outcome(pd.DataFrame(records), pd.DataFrame(failures, columns=columns))
+        if after_each:
+            after_each(outcome())
+    return outcome()
 
 
 def _records(problem: Problem, method: Method, cache: Path) -> Iterator[Record]:
     name, x, labels, splits = problem
     cells = pd.util.hash_pandas_object(x, index=False).to_numpy()
-    digest = functools.partial(_digest, method.digest, list(map(str, x.dtypes)), cells, labels)
+    key = functools.partial(digest, method.digest, list(map(str, x.dtypes)), cells, labels)
     for split, (train, test) in enumerate(splits):
-        path = cache / f"{digest(train, test)}.json"
+        path = cache / f"{key(train, test)}.json"
         if not path.exists():
             start = time.perf_counter()
             made = method.run(x, labels, train, test)
@@ -99,7 +108,7 @@ def _records(problem: Problem, method: Method, cache: Path) -> Iterator[Record]:
             yield {**shared, "method": label, "model": method.name, "loops": loops, **record}
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     total = hashlib.sha256(str(FORMAT_VERSION).encode())
     for part in parts:
         is_array = isinstance(part, np.ndarray)

@@ -143,11 +143,19 @@ class TabLoopClassifier(ClassifierMixin, BaseEstimator):
 
     def embed(self, X: Any, n_loops: int | None = None) -> Float[np.ndarray, "rows width"]:
         """Each row's state as a query, averaged over the members. Zero loops give the encoder's."""
-        z = self._standardised(X)
+        z, ensemble = self._standardised(X), self._network()
+        loops = self.n_loops_used_ if n_loops is None else n_loops and self._checked_loops(n_loops)
+        return ensemble.embeddings(self.viewer_(z), loops, self.progress)
+
+    def encode(self, X: Any) -> Float[np.ndarray, "rows width"]:
+        """The first member's input to the in-context stage: the training rows, and then `X`."""
+        z, ensemble = self._standardised(X), self._network()
+        return ensemble.first_inputs(self.viewer_(z))
+
+    def _network(self) -> Ensemble:
         if self.ensemble_ is None:
             raise TabLoopError("embeddings need two classes, and a training column that varies")
-        loops = self.n_loops_used_ if n_loops is None else n_loops and self._checked_loops(n_loops)
-        return self.ensemble_.embeddings(self.viewer_(z), loops, self.progress)
+        return self.ensemble_
 
     def _fit_ensemble(self, z: Matrix, labels: np.ndarray) -> Ensemble:
         rows, columns = z.shape

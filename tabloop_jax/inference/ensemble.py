@@ -92,6 +92,12 @@ class Ensemble:
         self._sum_over_members(state, views, total, progress)
         return total / len(self.members)
 
+    def first_inputs(self, views: Views) -> Float[np.ndarray, "rows D"]:
+        """The first member's X0: the context's rows, and then these queries'."""
+        encoder, (root, *_) = self._team(self.members[:1], self.views, self.y)
+        context = np.concatenate(root.x0, axis=1)[0, : len(self.y)]
+        return np.concatenate([context, encoder.read_queries(views)[0, : count_rows(views)]])
+
     def settled_loops(self, most: int, rng: np.random.RandomState) -> int:
         """The first loop count that hardly changes the predictions for held-out training rows."""
         shuffled = rng.permutation(len(self.y))

@@ -35,10 +35,12 @@ class Schedule(NamedTuple):
         return cls((step > 0) | resumed, None if length is None else step < count)
 
     @classmethod
-    def of_blocks(cls, order: Sequence[int], length: int | None = None) -> "Schedule":
+    def of_blocks(
+        cls, order: Sequence[int], length: int | None = None, resumed: bool = False
+    ) -> "Schedule":
         """These blocks in this order. Schedules padded to one `length` share one compilation."""
         step = np.arange(len(order) if length is None else length)
         if len(step) < len(order):
             raise TabLoopError(f"a schedule of length {length} cannot hold {len(order)} blocks")
         block = np.pad(np.asarray(order, np.int32), (0, len(step) - len(order)))
-        return cls(step > 0, step < len(order), block)
+        return cls((step > 0) | resumed, step < len(order), block)

@@ -29,6 +29,7 @@ from tabloop_jax.train.optimizer import export_state, import_state
 from tabloop_jax.train.recorder import Recorder
 from tabloop_jax.train.sources import PriorSource, SavedSource, Source, stream_key
 from tabloop_jax.train.step import StepMetrics, Stepper, TrainState, initial_state
+from tabloop_jax.weights import Weights, load_weights
 
 _STEPS_COMPILED_AHEAD = 100
 
@@ -112,18 +113,23 @@ def _check_job(config: TrainConfig, mesh: Mesh) -> None:
 def inherited_weights(config: TrainConfig) -> Params:
     """The weights that `config.init_from` hands to this stage."""
     path = locate(config.init_from)
-    if not path.is_dir():
-        raise TabLoopError(f"init_from: there is no folder {path}")
-    before = checkpoint.load(path)
-    if checkpoint.saved_steps(path) and before.step < before.config.steps:
-        raise TabLoopError(
-            f"init_from: {path} is at step {before.step} of {before.config.steps}. Finish it, "
-            f"or name {path / checkpoint.FOLDER / str(before.step)} to start from there"
-        )
-    for name, old, new in differences(before.config.model, config.model, "model"):
+    if not path.exists():
+        raise TabLoopError(f"init_from: there is no folder or model file {path}")
+    before = _finished(path) if path.is_dir() else load_weights(path)
+    for name, old, new in differences(before.config, config.model, "model"):
         if name not in ("model.loops", "model.zero_init"):
             raise TabLoopError(f"init_from: {name} is {old!r} in {path} and {new!r} here")
     return before.params
+
+
+def _finished(path: Path) -> Weights:
+    saved = checkpoint.load(path)
+    if checkpoint.saved_steps(path) and saved.step < saved.config.steps:
+        raise TabLoopError(
+            f"init_from: {path} is at step {saved.step} of {saved.config.steps}. Finish it, "
+            f"or name {path / checkpoint.FOLDER / str(saved.step)} to start from there"
+        )
+    return Weights(saved.config.model, saved.params)
 
 
 class _Run:

@@ -241,10 +241,13 @@ def test_a_stage_starts_from_the_weights_before_it(config, finished, copy, tmp_p
         line["cross_entropy"] + line["consistency"]
     )
 
+    load_weights(finished).save(file := tmp_path / "first.safetensors")
+    assert_trees_close(inherited_weights(replace(second, init_from=str(file))), start.params, 0)
+
     shutil.rmtree(copy / "checkpoints" / "12")
     for change, message in (
         ({"init_from": str(copy)}, "step 8 of 12"),
-        ({"init_from": str(tmp_path / "absent")}, "no folder"),
+        ({"init_from": str(tmp_path / "absent")}, "no folder or model file"),
         ({"model": TINY}, "icl_blocks is 1"),
     ):
         with pytest.raises(TabLoopError, match=message):
