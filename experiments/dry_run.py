@@ -1,6 +1,7 @@
 """`launch --dry_run`: lowers a recipe's own programs for a TPU slice, and says what they need."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ class Lowerer(Compiler):
 
 def dry_run(stages: Sequence[TrainConfig], accelerator_type: str) -> None:
     jax.config.update("jax_platforms", "cpu")  # On a TPU host, a running job keeps its chips.
+    gc.set_threshold(200_000)  # Traces are millions of live objects, in which to seek garbage.
     target = Slice.named(accelerator_type)
     for config in stages:
         batching.check_mesh(config, target.chips)
@@ -49,8 +51,9 @@ def dry_run(stages: Sequence[TrainConfig], accelerator_type: str) -> None:
     )
     for config in stages:
         print(f"\nStage {config.stage}: {config.steps:,} steps of {config.batch_size} tables")
-        for name, text in (costs(config, target) | lowering(config, target)).items():
-            print(f"  {name:<16}{text}", flush=True)
+        for describe in (costs, lowering):
+            for name, text in describe(config, target).items():
+                print(f"  {name:<16}{text}", flush=True)
     print("\nEverything lowered. Nothing was compiled or run, so times and memory are estimates")
 
 

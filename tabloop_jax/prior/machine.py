@@ -28,10 +28,11 @@ class Lanes:
 
     @classmethod
     def for_platform(cls, platform: str, rows: int) -> "Lanes":
-        """One lane on a CPU; on an accelerator, about 5 GB of lanes at the full-size limits."""
+        """One lane on a CPU. A GPU's take about 5 GB at full size, and a TPU's half of that."""
         if platform == "cpu":
             return cls()
-        count = min(512, max(4, 2**19 // rows))
+        all_rows = 2**18 if platform == "tpu" else 2**19  # A v5e chip has only 16 GiB.
+        count = min(512, max(4, all_rows // rows))
         return cls(count, max(1, count // 8), tile=32)
 
 

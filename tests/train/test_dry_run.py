@@ -49,6 +49,7 @@ def test_a_dry_run_reports_true_sizes_and_keeps_the_prior_in_float32(capsys, mon
     values = sum(x.size for x in jax.tree.leaves(TabLoop().init(0)))
     assert "4 x TPU v4" in output and f"{values:,}" in output and f"{4 * values:,} bytes" in output
     assert "2 x 1,024 x (" in output and "same work" in output
+    assert 0 < float(re.search(r"Memory a chip +(\S+) GB", output)[1]) < 12  # The prior's included.
     prior, update, _ = (program.lowered.as_text() for program in programs)
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*f32>.*", prior)
     assert len(products) > 20 and all("[HIGHEST, HIGHEST]" in line for line in products)
