@@ -71,8 +71,8 @@ def test_the_paper_recipes_are_table_6(
 def test_recipes_survive_json(recipe):
     config = from_dict(TrainConfig, recipe.get_config("baseline").to_dict())
     assert from_dict(TrainConfig, json.loads(json.dumps(dataclasses.asdict(config)))) == config
-    with pytest.raises(TabLoopError, match="unknown variant 'stage4'"):
-        recipe.get_config("stage4")
+    with pytest.raises(TabLoopError, match="unknown variant 'stage9'"):
+        recipe.get_config("stage9")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from experiments.depth.arms import Arm, Study
 from experiments.depth.results import Point, Results
 from experiments.depth_scaling import report
 from tabloop_jax import TabLoopError
-from tabloop_jax.tables import stack
+from tabloop_jax.tables import Tables, stack
+from tabloop_jax.train import sources
 from tabloop_jax.train.batching import draw_slots
 from tabloop_jax.train.flops import training_flops
 from tabloop_jax.train.metrics import read_metrics
@@ -58,7 +59,15 @@ def test_the_state_change_is_over_query_rows():
     )
 
 
-def test_a_run_resumes_and_its_scores_are_the_trainers(tmp_path):
+def noise_tables(key, request, config, rows, lanes):
+    """Stands in for the prior, which takes long to compile."""
+    shape = (rows, config.max_columns)
+    x = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), shape))(request.number)
+    return Tables(x, (x[..., 0] > 0).astype("int32"), *request[1:])
+
+
+def test_a_run_resumes_and_its_scores_are_the_trainers(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "sample_tables", noise_tables)
     recipe = replace(SMOKE, model=replace(TINY, icl_blocks=1), steps=5, heldout_tables=7)
     study = Study(recipe, {"a": Arm(1, 3, 1)}, None, 5, 7, loops=(1, 2, 4), members=0)
     folder = tmp_path / "a" / "seed3"

@@ -65,8 +65,9 @@ class Heldout:
 
     def by_table(self, params: Params) -> Float[np.ndarray, "tables loops ..."]:
         """The measure of each table, the shortest first."""
+        # Each is awaited: a long queue of gathers deadlocks CPU devices that have one thread each.
         values = [
-            self.prepare(batch).result()(params, tables)
+            np.asarray(self.prepare(batch).result()(params, tables))
             for batch, tables in self.source.load(self.batches)
         ]
         is_real = [slot.shape.rows > 0 for batch in self.batches for slot in batch.slots]

@@ -12,7 +12,8 @@ from tests.helpers import ROOT
 SMOKE = "--config=experiments/configs/smoke.py"
 
 
-def start(module, *arguments, devices=1):
+def start(module, *arguments, devices=4):
+    """With as many devices as the tests have, it shares their compiled programs."""
     return subprocess.Popen(
         [sys.executable, "-m", f"experiments.{module}", *arguments],
         cwd=ROOT,

@@ -15,33 +15,6 @@ from tests.commands.processes import SMOKE, finish, job, start, wait_until
 from tests.helpers import assert_trees_close, random_table
 
 
-def test_an_interrupted_run_ends_like_an_unbroken_one(tmp_path):
-    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    settings = (SMOKE, "--config.steps=30")
-    output = finish(start("launch", *settings, f"--workdir={unbroken}"))
-    sweep = pd.read_csv(unbroken / "depth_sweep.csv")
-    assert list(sweep["loops"]) == [1, 2, 3, 4] and f"{sweep['roc_auc'][3]:.4f}" in output
-    assert all(imread(unbroken / name).std() > 0.05 for name in ("depth_sweep.png", "training.png"))
-
-    with job(*settings, f"--workdir={broken}", processes=1, devices=1) as (process,):
-        wait_until(process, lambda: len(read_metrics(broken)) >= 6)
-        process.send_signal(signal.SIGINT)
-        assert "saved at step" in finish(process)
-    assert load_checkpoint(broken).step == read_metrics(broken)[-1]["step"] < 30
-    assert "resuming" in finish(
-        start("launch", *settings, f"--workdir={broken}", "--config.sweep=")
-    )
-
-    expected, actual = (
-        [{**line, "tables_per_second": 0} for line in read_metrics(p)] for p in (unbroken, broken)
-    )
-    assert actual == expected
-    assert [line["step"] for line in actual if "loss" in line] == list(range(1, 31))
-    assert [line["step"] for line in actual if "heldout_log_loss" in line] == list(
-        range(10, 31, 10)
-    )
-
-
 @pytest.mark.parametrize(
     ("flag", "named"),
     [
@@ -57,9 +30,8 @@ def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named
 
 
 def test_sampling_the_prior_and_evaluating_on_it(tmp_path):
-    finish(
-        start("sample_prior", SMOKE, "--tables=9", f"--output={tmp_path / 'tables.npz'}", "--plot")
-    )
+    output = f"--output={tmp_path / 'tables.npz'}"
+    finish(start("sample_prior", SMOKE, "--tables=9", output, "--plot"))
     with np.load(tmp_path / "tables.npz") as saved:
         assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
         assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
@@ -74,7 +46,7 @@ def test_sampling_the_prior_and_evaluating_on_it(tmp_path):
     assert imread(tmp_path / "summary.png").std() > 0.05
 
 
-def test_a_curriculum_pauses_moves_resumes_and_exports(tmp_path):
+def test_a_curriculum_pauses_moves_is_interrupted_and_exports(tmp_path):
     (recipe := tmp_path / "recipe.py").write_text(
         "from experiments.configs import smoke\n"
         "STAGES = (1, 2)\n"
@@ -83,18 +55,26 @@ def test_a_curriculum_pauses_moves_resumes_and_exports(tmp_path):
         "    config.stage = int(variant[-1:] or 1)\n"
         "    return config\n"
     )
-    settings = [f"--config={recipe}", "--curriculum", "--config.steps=3", "--config.sweep="]
+    settings = [f"--config={recipe}", "--curriculum", "--config.steps=30", "--config.sweep="]
+    settings += ["--config.model.icl_blocks=1", "--config.depth.max_loops=2"]
     save_tables(tmp_path / "tables.npz", [random_table(i, 64, 40, 4) for i in range(8)])
     settings += [f"--config.saved_tables={tmp_path / 'tables.npz'}", "--config.heldout_tables=0"]
     settings += [f"--export={tmp_path / 'model.safetensors'}"]
     first, moved = tmp_path / "first", tmp_path / "moved"
     output = finish(start("launch", *settings, f"--workdir={first}", "--stop_after_minutes=0"))
-    assert "step 1 of 3" in output and not (tmp_path / "model.safetensors").exists()
+    assert "step 1 of 30" in output and not (tmp_path / "model.safetensors").exists()
     first.rename(moved)
-    assert "resuming from step 1" in finish(start("launch", *settings, f"--workdir={moved}"))
+    with job(*settings, f"--workdir={moved}", processes=1, devices=4) as (process,):
+        wait_until(process, lambda: len(read_metrics(moved / "stage1")) >= 3)
+        process.send_signal(signal.SIGINT)
+        output = finish(process)
+    stopped = read_metrics(moved / "stage1")[-1]["step"]
+    assert "resuming from step 1\n" in output and f"saved at step {stopped} of 30" in output
+    assert load_checkpoint(moved / "stage1").step == stopped
+    finish(start("launch", *settings, f"--workdir={moved}"))
     for stage in ("stage1", "stage2"):
         steps = [line["step"] for line in read_metrics(moved / stage) if "loss" in line]
-        assert steps == [1, 2, 3]
+        assert steps == list(range(1, 31))
     exported, trained = (load_weights(p) for p in (tmp_path / "model.safetensors", moved / stage))
     assert_trees_close(exported.params, trained.params, 0)
     assert exported.origin["recipe"]["stage"] == 2

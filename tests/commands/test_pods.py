@@ -6,10 +6,12 @@ import sys
 from dataclasses import replace
 
 import jax
+import pandas as pd
 import psutil
 import pytest
+from matplotlib.image import imread
 
-from experiments.configs.smoke import SMOKE as RECIPE
+from experiments.configs import smoke
 from tabloop_jax import TabLoopError, checkpoint, cluster
 from tabloop_jax.data.saved_tables import save_tables
 from tabloop_jax.train.mesh import data_mesh
@@ -18,8 +20,11 @@ from tabloop_jax.train.trainer import Paused, train
 from tests.commands.processes import SMOKE, finish, job, wait_until
 from tests.helpers import assert_trees_close, random_table
 
+RECIPE = replace(smoke.SMOKE, model=replace(smoke.SMOKE.model, icl_blocks=1))
+
 
 def as_flags(settings):
+    settings = {"model.icl_blocks": 1, **settings}
     return SMOKE, *(f"--config.{name}={value}" for name, value in settings.items())
 
 
@@ -27,15 +32,20 @@ def logged(path, name):
     return [line[name] for line in read_metrics(path) if name in line]
 
 
-def test_devices_processes_and_micro_batches_change_only_rounding(tmp_path):
+def test_devices_processes_micro_batches_and_a_pause_change_only_rounding(tmp_path):
     settings = {"steps": 4, "group_size": 2, "heldout_tables": 7}  # Fewer in a group than devices.
     config = replace(RECIPE, **settings)
     one, four, two = (tmp_path / name for name in ("one", "four", "two"))
     with job(*as_flags(settings), f"--workdir={two}", "--platform=cpu", "--devices=4") as pair:
         train(replace(config, micro_batch_rows=1), one, data_mesh(jax.devices()[:1]))
+        with pytest.raises(Paused):
+            train(config, four, None, lambda: True)
         train(config, four)
         leader, follower = map(finish, pair)
-    assert "ROC AUC" in leader and "training" in leader and "training" not in follower
+    assert "training" in leader and "training" not in follower
+    sweep = pd.read_csv(two / "depth_sweep.csv")
+    assert list(sweep["loops"]) == [1, 2, 3, 4] and f"{sweep['roc_auc'][3]:.4f}" in leader
+    assert all(imread(two / name).std() > 0.05 for name in ("depth_sweep.png", "training.png"))
     assert [logged(path, "devices") for path in (one, four, two)] == [[1] * 4, [4] * 4, [4] * 4]
     assert len(list((two / "tensorboard").iterdir())) == 1
     for path in (four, two):

@@ -23,10 +23,17 @@ def longest(config, chips):
     return dry_run.shapes(replace(config, steps=50), chips)[-1]
 
 
+def shallow(config):
+    """The same shapes and kernels, in a fraction of the time to trace."""
+    model = replace(config.model, column_blocks=1, row_blocks=1, icl_blocks=1)
+    return replace(config, model=model, compute=replace(config.compute, unroll=False))
+
+
 @pytest.mark.parametrize("name", SLICES)
 @pytest.mark.parametrize("stage", range(3))
 def test_every_stage_lowers_with_the_tpu_kernel_and_fits(stage, name):
     config, target = paper.STAGES[stage], Slice.named(name)
+    config = config if name.startswith("v5litepod") else shallow(config)  # Its memory is least.
     with contextlib.closing(dry_run.Lowerer(target)) as lowerer:
         stepper = Stepper(config, lowerer.mesh, lowerer)
         gradients = stepper.prepare(longest(config, target.chips)).result()
@@ -44,9 +51,10 @@ def test_a_dry_run_reports_true_sizes_and_keeps_the_prior_in_float32(capsys, mon
         return programs[-1]
 
     monkeypatch.setattr(dry_run.Lowerer, "build", keep)
-    dry_run.dry_run([replace(paper.STAGE_1, steps=1, batch_size=8, heldout_tables=0)], "v4-8")
+    config = replace(shallow(paper.STAGE_1), steps=1, batch_size=8, heldout_tables=0)
+    dry_run.dry_run([config], "v4-8")
     output = capsys.readouterr().out
-    values = sum(x.size for x in jax.tree.leaves(TabLoop().init(0)))
+    values = sum(x.size for x in jax.tree.leaves(TabLoop(config.model).init(0)))
     assert "4 x TPU v4" in output and f"{values:,}" in output and f"{4 * values:,} bytes" in output
     assert "2 x 1,024 x (" in output and "same work" in output
     assert 0 < float(re.search(r"Memory a chip +(\S+) GB", output)[1]) < 12  # The prior's included.
