@@ -1,4 +1,4 @@
-"""The bundled classifier: about 90 minutes on 2 CPU cores, on short tables and then longer ones.
+"""The bundled classifier: about 135 minutes on 2 CPU cores, on short tables, then longer ones.
 
     python -m experiments.launch --config=experiments/configs/bundled.py --curriculum \
         --workdir=runs/bundled --export=classifier.safetensors
