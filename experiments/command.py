@@ -36,6 +36,18 @@ def read_curriculum(folder: Path) -> list[tuple[TrainConfig, Path]]:
     return stages
 
 
+def local_folder(workdir: str | None) -> Path:
+    if not workdir or "://" in workdir:
+        raise TabLoopError(f"--workdir must be a local folder, not {workdir!r}")
+    return Path(workdir)
+
+
+def seeds(words: Sequence[str] | None) -> list[int]:
+    if not words or not all(word.isdecimal() for word in words):
+        raise TabLoopError(f"--seeds takes whole numbers, as in 0,1, not {words}")
+    return list(dict.fromkeys(map(int, words)))
+
+
 def tune_process(configs: Sequence[TrainConfig], module: str) -> None:
     """Sets up the command `module` for these recipes, before JAX has looked for devices."""
     runtime.use_compile_cache()

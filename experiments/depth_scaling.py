@@ -44,12 +44,8 @@ MINUTES = flags.DEFINE_float(
 
 def main() -> None:
     deadline = time.monotonic() + 60 * MINUTES.value
-    if not WORKDIR.value or "://" in WORKDIR.value:
-        raise TabLoopError(f"--workdir must be a local folder, not {WORKDIR.value!r}")
-    sizes, folder = (
-        runpy.run_path(CONFIG.value).get("STUDIES", {}),
-        Path(WORKDIR.value, STUDY.value),
-    )
+    folder = command.local_folder(WORKDIR.value) / STUDY.value
+    sizes = runpy.run_path(CONFIG.value).get("STUDIES", {})
     if SIZE.value not in sizes:
         raise TabLoopError(f"{CONFIG.value} has no size {SIZE.value!r}, only {list(sizes)}")
     study = sizes[SIZE.value]["main" if STUDY.value == "scan" else STUDY.value]
@@ -73,11 +69,9 @@ def _train(study: "Study", folder: Path, deadline: float) -> bool:
 
     if unknown := set(ARMS.value or ()) - set(study.arms):
         raise TabLoopError(f"unknown arm {min(unknown)!r}: use {', '.join(study.arms)}")
-    if not SEEDS.value or not all(seed.isdecimal() for seed in SEEDS.value):
-        raise TabLoopError(f"--seeds takes whole numbers, as in 0,1, not {SEEDS.value}")
     data = DATA.value or TrainConfig.sweep * (SUITE.value == "folder")
     suite = suites.named(SUITE.value, data, *study.folder_limits) if study.members else []
-    for seed in map(int, SEEDS.value):
+    for seed in command.seeds(SEEDS.value):
         for arm in ARMS.value or study.arms:
             print(f"\n{arm}, seed {seed}", flush=True)
             path = folder / arm / f"seed{seed}"

@@ -7,6 +7,7 @@ Running the same command again resumes. `--config` matters to `--suite=heldout` 
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from absl import flags
 
 from experiments import command
 from tabloop_jax import runtime
+from tabloop_jax.config import CLASSIFICATION, TASKS
 from tabloop_jax.errors import TabLoopError
 
 if TYPE_CHECKING:
@@ -30,7 +32,9 @@ WORKDIR = flags.DEFINE_string("workdir", None, "The folder for the results.", re
 CHECKPOINTS = flags.DEFINE_multi_string(
     "checkpoint", "bundled", 'A workdir, a model file, "bundled" or "tabicl-v2". It may repeat.'
 )
-BASELINES = flags.DEFINE_list("baselines", "logistic,forest,boosting", "Some, or none, of these.")
+TASK = flags.DEFINE_enum("task", None, TASKS, "By default, the checkpoint's or the tables'.")
+BASELINES = flags.DEFINE_list("baselines", None, "Out of logistic or ridge, forest, and boosting.")
+FINETUNE = flags.DEFINE_bool("finetune", False, "Also score each checkpoint after fine-tuning.")
 LOOPS = flags.DEFINE_integer("max_loops", None, "By default, twice a model's depth.", 1)
 MEMBERS = flags.DEFINE_integer("n_estimators", 8, "Ensemble members.", 1)
 PRECISION = flags.DEFINE_enum("precision", "auto", ("auto", "float32", "bfloat16"), "Of products.")
@@ -40,7 +44,20 @@ MAX_TEST = flags.DEFINE_integer("max_test", 2000, "A folder's most test rows.", 
 PUBLIC = flags.DEFINE_string("public_results", None, "TabArena's results, to rate against.")
 
 
-def find_suite(workdir: Path) -> list["Entry"]:
+def find_task() -> str:
+    from tabloop_jax.evaluation import suites
+    from tabloop_jax.weights import TABICL_V2, load_weights
+
+    if TASK.value:
+        return TASK.value
+    if named := [name for name in CHECKPOINTS.value if name not in ("bundled", TABICL_V2)]:
+        return load_weights(named[0]).config.task
+    if SUITE.value == "folder" and DATA.value:
+        return suites.usual_task(DATA.value)
+    return read_config().model.task if SUITE.value == "heldout" else CLASSIFICATION
+
+
+def find_suite(workdir: Path, task: str) -> list["Entry"]:
     from tabloop_jax.evaluation import suites
 
     suite, data = SUITE.value, DATA.value
@@ -52,29 +69,31 @@ def find_suite(workdir: Path) -> list["Entry"]:
 
         if not (config := read_config()).heldout_tables:
             raise TabLoopError("heldout_tables must be at least 1 for this suite")
+        config = replace(config, model=replace(config.model, task=task))
         return suites.synthetic(heldout_tables(config, workdir / "cache"))
-    return suites.named(suite, data, FOLDS.value, MAX_TRAIN.value, MAX_TEST.value)
+    return suites.named(suite, data, FOLDS.value, MAX_TRAIN.value, MAX_TEST.value, task)
 
 
-def find_methods() -> list["Method"]:
-    from tabloop_jax import TabLoopClassifier
+def find_methods(task: str) -> list["Method"]:
     from tabloop_jax.evaluation import baselines, sweep
+    from tabloop_jax.inference.tasks import ESTIMATORS
 
-    if unknown := set(BASELINES.value) - set(baselines.MODELS):
-        raise TabLoopError(f"unknown baseline {min(unknown)!r}: use {', '.join(baselines.MODELS)}")
-    methods = []
+    known, methods = baselines.NAMES[task], []
+    wanted = dict.fromkeys(known if BASELINES.value is None else BASELINES.value)
+    if unknown := set(wanted) - set(known):
+        raise TabLoopError(f"unknown baseline {min(unknown)!r}: use {', '.join(known)}")
     for name in dict.fromkeys(CHECKPOINTS.value):
-        source = None if name == "bundled" else name
-        model = TabLoopClassifier(source, n_estimators=MEMBERS.value, precision=PRECISION.value)
-        label = f"./{name}" if name in baselines.MODELS else name
-        methods.append(sweep.checkpoint(label, model, LOOPS.value))
-    return methods + [sweep.baseline(name) for name in dict.fromkeys(BASELINES.value)]
+        source, label = None if name == "bundled" else name, "./" * (name in known) + name
+        for tuned in (False, True)[: 1 + FINETUNE.value]:
+            model = ESTIMATORS[task](
+                source, None, MEMBERS.value, precision=PRECISION.value, finetune=tuned
+            )
+            methods.append(sweep.checkpoint(label + " tuned" * tuned, model, LOOPS.value))
+    return methods + [sweep.baseline(name) for name in wanted]
 
 
 def main() -> None:
-    if not WORKDIR.value:
-        raise TabLoopError("--workdir is empty")
-    workdir = Path(WORKDIR.value)
+    workdir = command.local_folder(WORKDIR.value)
     runtime.use_compile_cache()
     if SUITE.value == "heldout":
         runtime.split_cpu(runtime.usable_cores())  # Each core then makes its own tables.
@@ -88,8 +107,10 @@ def main() -> None:
     if DATA.value and Path(DATA.value).resolve() == workdir.resolve():
         raise TabLoopError("--workdir must differ from --data, or results would count as tables")
     public = comparison.read_public(Path(PUBLIC.value)) if PUBLIC.value else None
-    methods = find_methods()
-    scores, failures = sweep.evaluate(find_suite(workdir), methods, workdir / "cache")
+    task = find_task()
+    methods, suite = find_methods(task), find_suite(workdir, task)
+    print(f"task: {task}")
+    scores, failures = sweep.evaluate(suite, methods, workdir / "cache")
     write_table(workdir / "failures.csv", failures)
     if scores.empty:
         raise TabLoopError("no dataset could be scored")

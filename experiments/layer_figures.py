@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from experiments.plots import save
+from tabloop_jax.files import save_figure
 from tabloop_jax.layer_study.interventions import interventions
 
 Tables = dict[str, pd.DataFrame]
@@ -26,7 +26,7 @@ _DRAWN_TABLES = 3
 
 def draw_all(tables: Tables, counts: pd.DataFrame, folder: Path) -> None:
     for name, figure in _figures(tables, counts):
-        save(figure, folder / f"{name}.png")
+        save_figure(figure, folder / f"{name}.png")
 
 
 def _figures(tables: Tables, counts: pd.DataFrame) -> Iterator[tuple[str, Figure]]:

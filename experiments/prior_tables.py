@@ -35,7 +35,8 @@ def sample(config: TrainConfig, count: int, seed: int, stage: int) -> list[HostT
 def heldout_tables(config: TrainConfig, folder: Path) -> list[HostTable]:
     """The tables that the trainer holds out under this config, made once and kept in `folder`."""
     count = config.heldout_tables
-    path = folder / f"heldout-{count}-{zlib.crc32(repr(config.prior).encode()):08x}.npz"
+    task = config.model.task
+    path = folder / f"{task}-{count}-{zlib.crc32(repr(config.prior).encode()):08x}.npz"
     if not path.exists():
         save_tables(path, sample(config, count, heldout.SEED, heldout.STAGE))
-    return load_tables(path)
+    return load_tables(path, task)

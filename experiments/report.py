@@ -9,20 +9,24 @@ from tabloop_jax.config import TrainConfig
 from tabloop_jax.data.table_files import write_table
 from tabloop_jax.evaluation import comparison
 from tabloop_jax.evaluation.depth_sweep import depth_sweep
-from tabloop_jax.evaluation.scores import METRICS
+from tabloop_jax.evaluation.scores import metrics_in
 from tabloop_jax.train.metrics import read_metrics
 
 
 def report(config: TrainConfig, workdir: Path, sources: list[str | Path]) -> None:
-    plots.training(read_metrics(workdir), workdir / "training.png")
+    plots.training(read_metrics(workdir), config.model.task, workdir / "training.png")
     if not sources:
         return
     results = depth_sweep(workdir, sources, config.scored_loops)
     write_table(workdir / "depth_sweep.csv", results)
     plots.depth_sweep(results, config.depth, workdir / "depth_sweep.png")
-    areas = results.pivot_table("roc_auc", "dataset", "loops", sort=False)
-    means = results.groupby("loops")[METRICS].mean().T
-    for title, table in (("ROC AUC", areas), (f"Means over {len(areas)} tables", means)):
+    metrics = metrics_in(results)
+    areas = results.pivot_table(metrics[0], "dataset", "loops", sort=False)
+    means = results.groupby("loops")[metrics].mean().T
+    for title, table in (
+        (plots.TITLES[metrics[0]], areas),
+        (f"Means over {len(areas)} tables", means),
+    ):
         _show(f"{title}, by loop count", table.rename_axis(None))
 
 
@@ -50,4 +54,6 @@ def compare(scores: pd.DataFrame, public: pd.DataFrame | None, workdir: Path) ->
 
 def _show(title: str, table: pd.DataFrame) -> None:
     whole = {name: "{:.0f}".format for name in table if str(name).startswith("elo")}
-    print(f"\n{title}\n{table.to_string(float_format='{:.4f}'.format, formatters=whole)}")
+    print(
+        f"\n{title}\n{table.to_string(float_format='{:.4f}'.format, formatters=whole, na_rep='')}"
+    )

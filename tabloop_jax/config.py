@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import numbers
 import typing
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ from typing import Any, TypeVar
 
 from tabloop_jax.errors import TabLoopError
 
+CLASSIFICATION, REGRESSION = TASKS = ("classification", "regression")
 MAX_CLASSES = 10
+QUANTILES = 999  # A regressor's output i is the quantile at level (i + 1) / 1000.
+FEEDBACKS = ("none", "mlp", "identity", "frozen", "constant", "random", "head")
 MIN_SPLIT_ROWS = 8  # With fewer context or query rows, the prior's filters may never accept.
 
 
@@ -49,10 +53,17 @@ class ModelConfig(_Validated):
     injection: str = "add"  # How X0 re-enters: "add", "none" or the learned "linear" carry.
     loops: int = 3  # The depth at which the model predicts by default.
     zero_init: bool = True  # Start every residual branch at zero.
+    task: str = CLASSIFICATION  # It sets the label embeddings, the head and the loss.
+    # "mlp" is latent chain-of-thought, with loops - 1 rounds. The others but "none" ablate it.
+    feedback: str = "none"
 
     def __post_init__(self) -> None:
         self._at_least(1, *(f.name for f in dataclasses.fields(self) if f.type is int))
         self._one_of("injection", "add", "none", "linear")
+        self._one_of("task", *TASKS)
+        self._one_of("feedback", *FEEDBACKS)
+        plain = self.injection == "none"
+        self._require("injection", plain or not self.feeds_back, "'none' in a model with feedback")
         cell, icl = self.cell_width, self.icl_width
         self._require("column_heads", cell % self.column_heads == 0, f"a divisor of {cell}")
         self._require("icl_heads", icl % self.icl_heads == 0, f"a divisor of {icl}")
@@ -64,8 +75,16 @@ class ModelConfig(_Validated):
         return self.cell_width * self.cls_tokens
 
     @property
+    def outputs(self) -> int:
+        return QUANTILES if self.task == REGRESSION else MAX_CLASSES
+
+    @property
+    def feeds_back(self) -> bool:
+        return self.feedback not in ("none", "head")
+
+    @property
     def untied(self) -> bool:
-        return self.injection == "none" and self.loops == 1
+        return self.injection == "none" and self.loops == 1 and not self.feeds_back
 
 
 @dataclass(frozen=True)
@@ -231,6 +250,12 @@ class TrainConfig(_Validated):
         self._require("batch_size", whole, f"a multiple of group_size={self.group_size}")
         rule = f"the workdir of stage {self.stage - 1}, whose weights stage {self.stage} continues"
         self._require("init_from", self.stage == 1 or self.init_from, rule)
+        depths = {self.model.loops, self.depth.min_loops, self.depth.max_loops}
+        if self.model.feeds_back and (len(depths) > 1 or self.depth.extra_loops):
+            raise TabLoopError(
+                "model.feedback trains at one depth: make depth.min_loops and depth.max_loops "
+                "equal model.loops, and depth.consistency_weight 0"
+            )
 
     def is_milestone(self, step: int) -> bool:
         return 0 < self.milestone_every <= step and step % self.milestone_every == 0
@@ -240,6 +265,30 @@ class TrainConfig(_Validated):
         """How many loop counts are scored: an untied model has only one."""
         return 1 if self.model.untied else max(self.eval_loops, self.model.loops)
 
+
+@dataclass(frozen=True)
+class FitConfig(_Validated):
+    """Fitting weights to one dataset with AdamW. The defaults fine-tune a pretrained model."""
+
+    steps: int = 200  # At most.
+    learning_rate: float = 1e-4  # The peak.
+    weight_decay: float = 0.01
+    validate_every: int = 10
+    patience: int = 4  # This many validations in a row without a gain end the fit.
+    held_out: float = 0.15  # The share of the rows that validates, and is never trained on.
+    members: int = 2  # The tables in a step: each is one ensemble member's view.
+    context_rows: int = 2048  # The most in each of them. A fifth of the rows are queries,
+    query_rows: int = 512  # up to this many.
+
+    def __post_init__(self) -> None:
+        for name in (f.name for f in dataclasses.fields(self) if f.type is int):
+            self._require(name, isinstance(getattr(self, name), numbers.Integral), "an integer")
+            self._at_least(1, name)
+        self._at_least(0, "learning_rate", "weight_decay")
+        self._between("held_out", 0.01, 0.5)
+
+
+FROM_SCRATCH = FitConfig(steps=1000, learning_rate=1e-3, validate_every=25, patience=8)
 
 Config = TypeVar("Config")
 

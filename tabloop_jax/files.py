@@ -52,6 +52,11 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+def save_figure(figure: Any, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=120)
+
+
 @contextlib.contextmanager
 def on_disk(path: Path) -> Iterator[Path]:
     """Yields a local file or folder as it is, and a temporary copy of one in a bucket."""

@@ -1,4 +1,4 @@
-"""Reads a TabICLv2 classifier's checkpoint into this package's config and parameters."""
+"""Reads a TabICLv2 classifier or regressor into this package's config and parameters."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tabloop_jax.config import ModelConfig
+from tabloop_jax.config import CLASSIFICATION, QUANTILES, REGRESSION, ModelConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.model import Params
 
 HUB_REPOSITORY = "jingang/TabICL"
-HUB_FILE = "tabicl-classifier-v2-20260212.ckpt"
+HUB_FILE = "tabicl-{}-v2-20260212.ckpt"
 ROPE_LAYOUTS = ("half-split", "interleaved")
 _INSTALL = 'install the extra for TabICLv2 checkpoints: pip install ".[torch]"'
 
@@ -28,12 +28,12 @@ SIZES = {
     "icl_nhead": "icl_heads",
     "ff_factor": "ffn_factor",
 }
-# The settings that make a checkpoint a v2 classifier. A missing one has the first value listed.
+# The settings that make a checkpoint version 2. A missing one has the first value listed.
 _FIXED: dict[str, tuple] = {
-    "max_classes": (10,),
+    "max_classes": (10, 0),
+    "num_quantiles": (QUANTILES,),
     "activation": ("gelu",),
     "norm_first": (True,),
-    "bias_free_ln": (False,),
     "col_affine": (False,),
     "col_feature_group": ("same", True),
     "col_feature_group_size": (3,),
@@ -44,17 +44,18 @@ _FIXED: dict[str, tuple] = {
 }
 
 
-def download() -> Path:
-    """The released checkpoint, from Hugging Face or from its client's cache."""
+def download(kind: str) -> Path:
+    """The released "classifier" or "regressor", from Hugging Face or from its client's cache."""
+    name = HUB_FILE.format(kind)
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise TabLoopError(f"to download TabICLv2, {_INSTALL}") from None
     try:
-        return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
+        return Path(hf_hub_download(HUB_REPOSITORY, name))
     except Exception as error:  # The client passes on whatever its HTTP library raises.
         raise TabLoopError(
-            f"could not get {HUB_FILE} from huggingface.co/{HUB_REPOSITORY} or its cache "
+            f"could not get {name} from huggingface.co/{HUB_REPOSITORY} or its cache "
             f"({type(error).__name__}). Download it elsewhere, and pass its path as the checkpoint"
         ) from error
 
@@ -76,7 +77,7 @@ def read_checkpoint(path: Path, rope: str | None = None) -> tuple[ModelConfig, P
     for name, allowed in _FIXED.items():
         if settings.get(name, allowed[0]) not in allowed:
             raise TabLoopError(
-                f"{path} is not a TabICLv2 classifier: its {name} is {settings[name]!r}, "
+                f"{path} is not a TabICLv2 model: its {name} is {settings[name]!r}, "
                 f"not {allowed[0]!r}"
             )
     if "row_rope_interleaved" not in settings and rope is None:
@@ -85,7 +86,8 @@ def read_checkpoint(path: Path, rope: str | None = None) -> tuple[ModelConfig, P
             "with `tabloop export --rope=half-split` (tabicl up to 2.1.1) or `--rope=interleaved`"
         )
     sizes = {ours: settings[theirs] for theirs, ours in SIZES.items() if theirs in settings}
-    config = ModelConfig(**{"icl_blocks": 12, **sizes}, injection="none", loops=1)
+    task = REGRESSION if settings.get("max_classes") == 0 else CLASSIFICATION
+    config = ModelConfig(**{"icl_blocks": 12, **sizes}, injection="none", loops=1, task=task)
     try:
         params = convert_weights(weights, config)
     except KeyError as error:
@@ -115,7 +117,8 @@ def convert_weights(state_dict: Mapping[str, Any], config: ModelConfig) -> Param
         return {"kernel": array(f"{name}.weight").T, "bias": array(f"{name}.bias")}
 
     def norm(name: str) -> Params:
-        return {"scale": array(f"{name}.weight"), "bias": array(f"{name}.bias")}
+        scale, bias = array(f"{name}.weight"), f"{name}.bias"  # The regressor's norms have none.
+        return {"scale": scale, "bias": array(bias) if bias in state_dict else 0 * scale}
 
     def mlp(name: str) -> Params:
         return {"hidden": linear(f"{name}.0"), "output": linear(f"{name}.2")}

@@ -1,6 +1,6 @@
 """Trained models: loading one from any supported source, and the portable model file.
 
-A model file is safetensors. Its tensors are the float32 parameters, named by their paths, and its
+A model file is safetensors. Its tensors are the parameters by path, in float32 or float16, and its
 metadata key "tabloop_jax" holds JSON: `format_version`, the model's `config`, and its `origin`.
 """
 
@@ -19,13 +19,17 @@ import safetensors.numpy
 from flax import traverse_util
 
 from tabloop_jax import tabicl_import
-from tabloop_jax.config import ModelConfig, from_dict
+from tabloop_jax.config import CLASSIFICATION, REGRESSION, ModelConfig, from_dict
 from tabloop_jax.errors import TabLoopError, check_version
 from tabloop_jax.files import in_bucket, locate, on_disk, replacing
 from tabloop_jax.model import Params, TabLoop
 
 FORMAT_VERSION = 1
-BUNDLED = Path(__file__).with_name("bundled") / "classifier.safetensors"
+MODEL_NAMES = {CLASSIFICATION: "classifier", REGRESSION: "regressor"}
+BUNDLED = {
+    task: Path(__file__).with_name("bundled") / f"{name}.safetensors"
+    for task, name in MODEL_NAMES.items()
+}
 TABICL_V2 = "tabicl-v2"
 _METADATA_KEY = "tabloop_jax"
 
@@ -59,25 +63,37 @@ class Weights:
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "params": self.params, "origin": self.origin}
 
-    def save(self, path: Path | str) -> None:
-        """Writes a model file."""
+    def save(self, path: Path | str, half: bool = False) -> None:
+        """Writes a model file. `half` rounds the weights to float16."""
         config = dataclasses.asdict(self.config)
         record = {"format_version": FORMAT_VERSION, "config": config, "origin": self.origin}
-        tensors = {k: np.ascontiguousarray(v, np.float32) for k, v in _flat(self.params).items()}
+        dtype = np.float16 if half else np.float32
+        tensors = {k: np.ascontiguousarray(v, dtype) for k, v in _flat(self.params).items()}
+        if half and not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise TabLoopError("a weight is too large for float16")
         with replacing(locate(path)) as temporary:
             temporary.write_bytes(
                 safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(record)})
             )
 
 
-def load_weights(source: str | os.PathLike | None = None, rope: str | None = None) -> Weights:
+def load_weights(
+    source: str | os.PathLike | None = None, rope: str | None = None, task: str | None = None
+) -> Weights:
     """Loads a workdir, a model file, a TabICLv2 `.ckpt`, "tabicl-v2", or else the bundled model.
 
-    A local source is read once, and again only after it changes.
+    `task` picks the bundled or released model, by default the classifier, and refuses a source of
+    the other task. A local source is read once, and again only after it changes.
     """
     if source == TABICL_V2:
-        source = _download_once()
-    path = locate(BUNDLED if source is None else source)
+        source = _download_once(MODEL_NAMES[task or CLASSIFICATION])
+    weights = _load(locate(BUNDLED[task or CLASSIFICATION] if source is None else source), rope)
+    if task not in (None, found := weights.config.task):
+        raise TabLoopError(f"{source} is a {MODEL_NAMES[found]}, so it cannot do {task}")
+    return weights
+
+
+def _load(path: Path, rope: str | None) -> Weights:
     path = path if in_bucket(path) else path.expanduser().absolute()
     if not path.exists():
         raise TabLoopError(f"there is no checkpoint at {path}")
@@ -120,7 +136,8 @@ def _read_model_file(path: Path) -> Weights:
         with safetensors.safe_open(path, "numpy") as file:
             record = json.loads(file.metadata()[_METADATA_KEY])
             check_version(path, record["format_version"], FORMAT_VERSION)
-            params = traverse_util.unflatten_dict(file.get_tensors(), sep="/")
+            tensors = {k: np.asarray(v, np.float32) for k, v in file.get_tensors().items()}
+        params = traverse_util.unflatten_dict(tensors, sep="/")
         return Weights(from_dict(ModelConfig, record["config"]), params, record["origin"])
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise TabLoopError(f"{path} is not a whole Tab-Loop model file ({error})") from error

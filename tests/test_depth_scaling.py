@@ -59,7 +59,7 @@ def test_the_state_change_is_over_query_rows():
     )
 
 
-def noise_tables(key, request, config, rows, lanes):
+def noise_tables(key, request, config, rows, *_):
     """Stands in for the prior, which takes long to compile."""
     shape = (rows, config.max_columns)
     x = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), shape))(request.number)
@@ -67,7 +67,7 @@ def noise_tables(key, request, config, rows, lanes):
 
 
 def test_a_run_resumes_and_its_scores_are_the_trainers(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "sample_tables", noise_tables)
+    monkeypatch.setattr(sources, "draw_tables", noise_tables)
     recipe = replace(SMOKE, model=replace(TINY, icl_blocks=1), steps=5, heldout_tables=7)
     study = Study(recipe, {"a": Arm(1, 3, 1)}, None, 5, 7, loops=(1, 2, 4), members=0)
     folder = tmp_path / "a" / "seed3"

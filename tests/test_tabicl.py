@@ -8,7 +8,15 @@ import jax
 import numpy as np
 import pytest
 
-from tabloop_jax import TabLoop, TabLoopClassifier, TabLoopError, cli, load_weights, weights
+from tabloop_jax import (
+    TabLoop,
+    TabLoopClassifier,
+    TabLoopError,
+    TabLoopRegressor,
+    cli,
+    load_weights,
+    weights,
+)
 from tabloop_jax.tabicl_import import HUB_FILE, HUB_REPOSITORY, convert_weights
 from tabloop_jax.tables import HostTable, stack
 from tests import oracle
@@ -93,7 +101,7 @@ def test_the_rope_layout_is_converted_and_never_guessed(tmp_path):
 
 
 @live
-def test_a_checkpoint_cannot_run_code_or_be_a_regressor(tmp_path):
+def test_a_checkpoint_cannot_run_code_or_be_another_architecture(tmp_path):
     import torch
 
     class MakesAFolder:
@@ -104,14 +112,14 @@ def test_a_checkpoint_cannot_run_code_or_be_a_regressor(tmp_path):
     with pytest.raises(TabLoopError, match="plain weights"):
         load_weights(tmp_path / "code.ckpt")
     assert not (tmp_path / "made").exists()
-    torch.save({"config": {"max_classes": 0}, "state_dict": {}}, tmp_path / "regressor.ckpt")
-    with pytest.raises(TabLoopError, match="max_classes is 0"):
-        load_weights(tmp_path / "regressor.ckpt")
+    torch.save({"config": {"max_classes": 7}, "state_dict": {}}, tmp_path / "other.ckpt")
+    with pytest.raises(TabLoopError, match="max_classes is 7"):
+        load_weights(tmp_path / "other.ckpt")
 
 
 @live
 def test_the_released_name_asks_the_hub_once(tmp_path, monkeypatch):
-    path, asked = tmp_path / HUB_FILE, []
+    path, asked = tmp_path / HUB_FILE.format("classifier"), []
     oracle.write_checkpoint(path, 0.15, **oracle.SMALL)
 
     def download(*request):
@@ -124,5 +132,21 @@ def test_the_released_name_asks_the_hub_once(tmp_path, monkeypatch):
     with pytest.raises(TabLoopError, match=HUB_REPOSITORY):
         load_weights("tabicl-v2")
     assert load_weights("tabicl-v2") is load_weights("tabicl-v2")
-    assert asked == [(HUB_REPOSITORY, HUB_FILE)] * 2
+    assert asked == [(HUB_REPOSITORY, "tabicl-classifier-v2-20260212.ckpt")] * 2
     weights._download_once.cache_clear()
+
+
+@live
+def test_the_regressor_matches(tmp_path):
+    from tabicl import TabICLRegressor
+
+    path, levels = tmp_path / "regressor.ckpt", [0.0005, 0.1, 0.4567, 0.9, 0.9995]
+    oracle.write_checkpoint(path, 0.15, **oracle.SMALL, max_classes=0, bias_free_ln=True)
+    x, _, test = oracle.mixed_table(2)
+    y = 40 + 7 * np.tanh(x["heavy"].to_numpy())
+    peer = TabICLRegressor(n_estimators=1, model_path=path, allow_auto_download=False, device="cpu")
+    peer.fit(x, y)
+    expected = np.c_[peer.predict(test), peer.predict(test, output_type="quantiles", alphas=levels)]
+    ours = TabLoopRegressor(path, n_estimators=1).fit(x, y).predict_with_quantiles(test, levels)
+    assert expected[:, 2].std() > 1e-3 * y.std()
+    np.testing.assert_allclose(ours, expected, atol=1e-4 * y.std(), rtol=0)

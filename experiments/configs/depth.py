@@ -13,6 +13,7 @@ MAIN_ARMS = {
     "baseline": Arm(blocks=12, continued=True),
     "tabloop": Arm(blocks=4, loops=3, spread=1, continued=True),
     "control": Arm(blocks=4),
+    # "feedback": Arm(blocks=4, loops=3, feedback="mlp"),
     # "2x6": Arm(blocks=2, loops=6),
 }
 # Arms that differ only in their injection are compared with the one that adds.

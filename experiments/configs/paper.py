@@ -64,7 +64,7 @@ STAGES = (STAGE_1, STAGE_2, STAGE_3)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = of_stage(STAGES, variant)
-    if parse_variant(variant, len(STAGES)) == ("control", 1):
+    if parse_variant(variant, len(STAGES)).arm == "control" and config.stage == 1:
         config.steps = CONTROL_STEPS
         config.optim.warmup_fraction *= STAGE_1.steps / CONTROL_STEPS
     return config

@@ -2,12 +2,13 @@
 
     python -m experiments.launch --workdir=runs/quick
 
-The variants `baseline` and `control` are the untied models at this size.
+The variants `baseline` and `control` are the untied models at this size, `feedback` is latent
+chain-of-thought, and `regression` or `baseline_regression` predicts numbers.
 """
 
 from ml_collections import ConfigDict
 
-from experiments.configs import editable, parse_variant, with_arm
+from experiments.configs import of_stage
 from tabloop_jax.config import ComputeConfig, ModelConfig, OptimConfig, PriorConfig, TrainConfig
 
 QUICK = TrainConfig(
@@ -49,4 +50,4 @@ QUICK = TrainConfig(
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return editable(with_arm(QUICK, parse_variant(variant)[0]))
+    return of_stage([QUICK], variant)

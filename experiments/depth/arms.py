@@ -23,14 +23,16 @@ class Arm:
     spread: int = 0  # Training draws k uniformly from loops - spread to loops + spread.
     injection: str = "add"
     continued: bool = False  # Into stage 2.
+    feedback: str = "none"  # "mlp" feeds tokens back, in place of the state. It takes no spread.
 
     @property
     def is_looped(self) -> bool:
         return self.loops > 1
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
-        injection = self.injection if self.is_looped else "none"
+        injection = self.injection if self.is_looped and self.feedback == "none" else "none"
         model = replace(config.model, icl_blocks=self.blocks, injection=injection, loops=self.loops)
+        model = replace(model, feedback=self.feedback)
         fewest, most = self.loops - self.spread, self.loops + self.spread
         depth = DepthConfig(min_loops=fewest, max_loops=most, backprop_loops=most)
         return replace(config, model=model, depth=depth)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from experiments.depth.results import Results
 from experiments.depth.runs import CONTINUED, EARLY, FINAL
-from experiments.plots import save
+from tabloop_jax.files import save_figure
 from tabloop_jax.train.batching import draw_loops
 
 _PANELS = {
@@ -42,7 +42,7 @@ def _finish(figure: Figure, title: str, path: Path) -> None:
     if lines:
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=7, frameon=False)
     figure.suptitle(title)
-    save(figure, path)
+    save_figure(figure, path)
 
 
 def _log_loops(axes: Axes, loops: Sequence[int]) -> None:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from experiments.depth.arms import Study
 from experiments.depth.runs import CONTINUED, FINAL, FORMAT_VERSION, SUMMARY
+from tabloop_jax.config import CLASSIFICATION
 from tabloop_jax.errors import TabLoopError, check_version
 from tabloop_jax.evaluation import comparison, elo
 from tabloop_jax.evaluation.scores import METRICS
@@ -77,7 +78,9 @@ class Results:
         means = self.heldout.groupby(KEY, sort=False)["log_loss"].mean(skipna=False)
         if self.real.empty:
             return means.to_frame("heldout_log_loss")
-        by_dataset = self.real.groupby([*KEY, "dataset"], sort=False)[METRICS].mean()
+        by_dataset = self.real.groupby([*KEY, "dataset"], sort=False)[
+            METRICS[CLASSIFICATION]
+        ].mean()
         labels = {str(Point(*point)): point for point in means.index}
         games = self.real.assign(
             method=[str(Point(*point)) for point in self.real[KEY].to_numpy()],
@@ -102,7 +105,9 @@ class Results:
         another seed would change, so the least and greatest difference within a seed follow it.
         """
         measures = [("heldout_log_loss", self.heldout, "log_loss")]
-        measures += [(metric, self.real, metric) for metric in METRICS if not self.real.empty]
+        measures += [
+            (metric, self.real, metric) for metric in METRICS[CLASSIFICATION] if not self.real.empty
+        ]
         rows = []
         for name, table, column in measures:
             scores = table.groupby([*KEY, "seed", "dataset"])[column].mean().sort_index()

@@ -24,7 +24,7 @@ from tabloop_jax.files import write_text
 from tabloop_jax.model.network import Readout
 from tabloop_jax.tables import Tables
 from tabloop_jax.train import workdir
-from tabloop_jax.train.heldout import Heldout, log_losses
+from tabloop_jax.train.heldout import Heldout, losses
 from tabloop_jax.train.mesh import Compiler, data_mesh
 from tabloop_jax.train.metrics import read_metrics
 from tabloop_jax.train.trainer import train
@@ -98,6 +98,8 @@ def _readings(
     arm, (config, path) = study.arms[name], stages[FINAL]
     defaults = {config.model.loops for config, _ in stages.values()}
     loops = sorted({*study.loops, *defaults}) if arm.is_looped else [1]
+    if config.model.feeds_back:  # Its cost grows with the square of the depth.
+        loops = [k for k in loops if k <= 2 * arm.loops]
     for title, milestone in EARLY.items() if study.members else ():
         folder = path / checkpoint.FOLDER / str(milestone * config.milestone_every)
         yield Reading(
@@ -109,7 +111,7 @@ def _readings(
 
 def _heldout(config: TrainConfig, readings: Sequence[Reading]) -> pd.DataFrame:
     def measure(readout: Readout, tables: Tables) -> Float[Array, "B loops 2"]:
-        return jnp.stack([log_losses(readout, tables), state_change(readout.states, tables)], -1)
+        return jnp.stack([losses(readout, tables), state_change(readout.states, tables)], -1)
 
     frames, mesh = [], data_mesh()
     with contextlib.closing(Compiler()) as compiler:

@@ -51,6 +51,7 @@ class Cases:
             "queries": predict("small model, fit + predict", SMALL, Job(500, 10, 100_000)),
             "preprocess": predict("small model, fit", SMALL, Job(50_000, 100, 0, mixed=True)),
             "command": self._command,
+            "finetune": self._finetuning,
             "small_step": self._small_step,
             "stage1": self._stage_1,
             "stage2": self._stage_2,
@@ -63,12 +64,26 @@ class Cases:
         skipped = ("stage1", "stage2") if self.machine.is_cpu else ("small_step",)
         return [name for name in self.by_name if name not in skipped]
 
-    def _predictions(self, work: str, config: ModelConfig, *jobs: Job) -> Rows:
+    def _weights(self, config: ModelConfig) -> tuple[Path, Path]:
+        """The same random weights, as a model file and as the peer's checkpoint."""
         theirs = self.folder / f"{config.icl_width}.ckpt"
         converted = theirs.with_suffix(".safetensors")
         if not converted.exists():
             isolated(peer.write_checkpoint, config, theirs)
             isolated(ours.convert, theirs, converted)
+        return converted, theirs
+
+    def _finetuning(self) -> Rows:
+        for config, job in ((FULL, Job(500, 10, 0)), (SMALL, Job(2000, 20, 0))):
+            converted, theirs = self._weights(config)
+            yield _row(
+                f"{'small model, ' * (config == SMALL)}fine-tuning step, {job}",
+                isolated(ours.finetune, job, converted),
+                isolated(peer.finetune, job, theirs),
+            )
+
+    def _predictions(self, work: str, config: ModelConfig, *jobs: Job) -> Rows:
+        converted, theirs = self._weights(config)
         for job in jobs:
             has_floor = job.queries and job.classes <= 10
             yield _row(
@@ -93,7 +108,7 @@ class Cases:
         yield _row("quick step, with the prior", whole, theirs._replace(warm=theirs.warm + prior))
 
     def _stage_1(self) -> Rows:
-        config, steps = paper.STAGE_1, 32
+        config, steps = paper.STAGE_1, 16
         theirs, floor = self._peer_step(config, steps), self.machine.training(config, steps)
         safer = replace(config, compute=replace(config.compute, float32_columns=True))
         whole, given = isolated(ours.train, config, steps)

@@ -13,8 +13,15 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-from experiments.speed.timing import Timing, first_and_warm, peak_gb, resident_gb, seconds
-from experiments.speed.workloads import Job
+from experiments.speed.timing import (
+    Timing,
+    between_steps,
+    first_and_warm,
+    peak_gb,
+    resident_gb,
+    seconds,
+)
+from experiments.speed.workloads import TUNING_STEPS, Job
 from tabloop_jax import TabLoop, TrainConfig, runtime
 
 
@@ -29,6 +36,16 @@ def predict(job: Job, checkpoint: Path) -> Timing:
     from tabloop_jax import TabLoopClassifier
 
     return first_and_warm(job.work(TabLoopClassifier(checkpoint)))
+
+
+def finetune(job: Job, checkpoint: Path) -> Timing:
+    from tabloop_jax import FitConfig, TabLoopClassifier
+    from tabloop_jax.train import fitting
+
+    settings = FitConfig(steps=TUNING_STEPS, held_out=0.1)  # The peer's share.
+    return between_steps(
+        job.work(TabLoopClassifier(checkpoint, finetune=settings)), fitting, "adamw_step"
+    )
 
 
 def command(job: Job) -> Timing:

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from experiments.speed.timing import Timing, first_and_warm, peak_gb, seconds
-from experiments.speed.workloads import Job
+from experiments.speed.timing import Timing, between_steps, first_and_warm, peak_gb, seconds
+from experiments.speed.workloads import TUNING_STEPS, Job
 from tabloop_jax.config import MAX_CLASSES, ModelConfig, TrainConfig
 from tabloop_jax.tabicl_import import SIZES
 
@@ -37,6 +38,18 @@ def predict(job: Job, checkpoint: Path) -> Timing:
     return first_and_warm(
         job.work(TabICLClassifier(model_path=checkpoint, allow_auto_download=False))
     )
+
+
+def finetune(job: Job, checkpoint: Path) -> Timing:
+    """An epoch is one step. Its validation is left out, as on our side."""
+    from tabicl import FinetunedTabICLClassifier as Peer
+    from tabicl._finetune.base import ValidationMetrics
+
+    peer = Peer(
+        epochs=TUNING_STEPS, early_stopping=False, model_path=checkpoint, allow_auto_download=False
+    )
+    with mock.patch.object(Peer, "_validate_current_model", return_value=ValidationMetrics(0.5)):
+        return between_steps(job.work(peer), Peer, "_compute_batch_loss")
 
 
 def train(config: TrainConfig, steps: Sequence[Step], compiled: bool) -> Timing:

@@ -1,5 +1,6 @@
 """Times one side of a comparison in a process of its own, so that nothing is warm or shared."""
 
+import itertools
 import multiprocessing
 import os
 import resource
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 _WARM_SECONDS = 4  # Warm calls repeat for this long.
 _LONG_SECONDS = 60  # A first call that takes longer is not repeated: compiling is little of it.
@@ -34,6 +36,20 @@ def first_and_warm(work: Callable[[], Any]) -> Timing:
     while first < _LONG_SECONDS and sum(warm) < _WARM_SECONDS:
         warm.append(seconds(work))
     return Timing(first, statistics.median(warm or [first]), peak_gb())
+
+
+def between_steps(fit: Callable[[], Any], owner: Any, step: str) -> Timing:
+    """The time from one call of `owner.step` to the next during `fit`, and that to the second."""
+    times, original = [time.perf_counter()], getattr(owner, step)
+
+    def timed(*inputs: Any, **options: Any) -> Any:
+        times.append(time.perf_counter())
+        return original(*inputs, **options)
+
+    with mock.patch.object(owner, step, timed):
+        fit()
+    warm = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
+    return Timing(times[2] - times[0], warm, peak_gb())
 
 
 def peak_gb() -> float:

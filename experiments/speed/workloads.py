@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+TUNING_STEPS = 10
+
 
 class Job(NamedTuple):
     """A table to fit, and rows to predict."""

@@ -1,4 +1,4 @@
-"""Real classification datasets, read ahead through Grain."""
+"""Real datasets, read ahead through Grain."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -8,10 +8,11 @@ import grain
 import pandas as pd
 from sklearn import datasets
 
-from tabloop_jax.data.table_files import is_parquet, read_labelled
+from tabloop_jax.data import targets
+from tabloop_jax.data.table_files import is_table_file, read_labelled
 from tabloop_jax.errors import TabLoopError
 
-BUNDLED = ("iris", "wine", "breast_cancer", "digits")  # They come with scikit-learn.
+BUNDLED = ("iris", "wine", "breast_cancer", "digits", "diabetes")  # They come with scikit-learn.
 TARGET = "target"
 Source = TypeVar("Source")
 Loaded = TypeVar("Loaded")
@@ -21,15 +22,14 @@ class Dataset(NamedTuple):
     name: str
     x: pd.DataFrame
     y: pd.Series
+    task: str
 
 
 def find_datasets(source: str) -> list[str | Path]:
     """The CSV and Parquet files of a folder, or comma-separated names out of BUNDLED."""
     if set(names := source.split(",")) <= set(BUNDLED):
         return list(names)
-    files = [
-        p for p in sorted(Path(source).glob("*")) if is_parquet(p) or p.suffix.lower() == ".csv"
-    ]
+    files = list(filter(is_table_file, sorted(Path(source).glob("*"))))
     if not files:
         raise TabLoopError(
             f"{source!r} is neither a folder with CSV or Parquet files, nor names out of "
@@ -38,10 +38,13 @@ def find_datasets(source: str) -> list[str | Path]:
     return list(files)
 
 
-def load_dataset(source: str | Path) -> Dataset:
+def load_dataset(source: str | Path, task: str | None) -> Dataset:
+    """With no `task`, the target's values decide it."""
     if isinstance(source, Path):
-        return Dataset(source.stem, *read_labelled(source, TARGET)[:2])
-    return Dataset(source, *getattr(datasets, f"load_{source}")(return_X_y=True, as_frame=True))
+        x, y, _, task = read_labelled(source, TARGET, task=task)
+        return Dataset(source.stem, x, y, task)
+    x, y = getattr(datasets, f"load_{source}")(return_X_y=True, as_frame=True)
+    return Dataset(source, x, y, task or targets.guess_task(y))
 
 
 def read_ahead(

@@ -11,10 +11,10 @@ from pathlib import Path
 import grain
 import numpy as np
 
-from tabloop_jax.config import MAX_CLASSES
+from tabloop_jax.config import CLASSIFICATION, MAX_CLASSES
 from tabloop_jax.errors import TabLoopError, check_version
 from tabloop_jax.files import replacing
-from tabloop_jax.tables import HostTable, stack
+from tabloop_jax.tables import LABEL_DTYPES, HostTable, stack
 
 FORMAT_VERSION = 1
 _REQUIRED = ("x", "y", "n_features", "n_context")
@@ -27,7 +27,7 @@ def save_tables(path: Path, tables: Sequence[HostTable]) -> None:
         np.savez(file, allow_pickle=False, x=x, y=y, format_version=FORMAT_VERSION, **sizes)
 
 
-def load_tables(path: Path) -> list[HostTable]:
+def load_tables(path: Path, task: str = CLASSIFICATION) -> list[HostTable]:
     try:
         with np.load(path) as archive:
             arrays = dict(archive)
@@ -48,11 +48,12 @@ def load_tables(path: Path) -> list[HostTable]:
         if not (1 <= context < rows <= x.shape[1] and 1 <= columns <= x.shape[2]):
             raise TabLoopError(f"{path}, table {i}: needs a context, a query, and sizes within x")
         table = HostTable(x[i, :rows, :columns], y[i, :rows], int(context))
-        if not np.isfinite(table.x).all():
-            raise TabLoopError(f"{path}, table {i}: x is not finite")
-        if not np.isin(table.y, range(MAX_CLASSES)).all():
+        for name, values in (("x", table.x), ("y", table.y)):
+            if not np.isfinite(values).all():
+                raise TabLoopError(f"{path}, table {i}: {name} is not finite")
+        if task == CLASSIFICATION and not np.isin(table.y, range(MAX_CLASSES)).all():
             raise TabLoopError(f"{path}, table {i}: labels must be 0 to {MAX_CLASSES - 1}")
-        tables.append(table)
+        tables.append(table._replace(y=table.y.astype(LABEL_DTYPES[task])))
     return tables
 
 
@@ -61,10 +62,10 @@ def largest(tables: Sequence[HostTable]) -> tuple[int, int]:
     return max(t.x.shape[0] for t in tables), max(t.x.shape[1] for t in tables)
 
 
-def table_stream(path: Path, seed: int) -> tuple[grain.MapDataset, tuple[int, int]]:
+def table_stream(path: Path, seed: int, task: str) -> tuple[grain.MapDataset, tuple[int, int]]:
     """An endless, indexable shuffle of the tables in a file or folder, and their largest size."""
     files = sorted(path.glob("*.npz")) if path.is_dir() else [path]
-    tables = [table for file in files for table in load_tables(file)]
+    tables = [table for file in files for table in load_tables(file, task)]
     if not tables:
         raise TabLoopError(f"{path} holds no tables")
     return grain.MapDataset.source(tables).shuffle(seed).repeat(), largest(tables)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import pandas as pd
 from pandas.api import types
 
+from tabloop_jax.data import parsing
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.inference import parsing
 
 _SPACES = " '\u2019"  # These group digits under either decimal mark.
 _OTHER_MARK = {".": ",", ",": "."}

@@ -5,11 +5,13 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import duckdb
 import pandas as pd
 
+from tabloop_jax.config import CLASSIFICATION, REGRESSION
+from tabloop_jax.data import series, targets
 from tabloop_jax.data.spreadsheet import Spelling, respell
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.files import replacing
@@ -22,13 +24,21 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() in (".parquet", ".pq")
 
 
+def is_table_file(path: Path) -> bool:
+    return is_parquet(path) or path.suffix.lower() == ".csv"
+
+
 class Labelled(NamedTuple):
     x: pd.DataFrame
-    y: pd.Series  # Labels from a CSV file are text, as they were spelled.
+    y: pd.Series  # Classes from a CSV file are text, as they were spelled.
     spelling: Spelling
+    task: str
 
 
-def read_labelled(path: Path, target: str, decimal: str | None = None) -> Labelled:
+def read_labelled(
+    path: Path, target: str, decimal: str | None = None, task: str | None = CLASSIFICATION
+) -> Labelled:
+    """With no `task`, the target's values decide it."""
     table, separator = _read(path, [target])
     (name,) = _find(table, [target], path)
     if table.empty:
@@ -40,7 +50,30 @@ def read_labelled(path: Path, target: str, decimal: str | None = None) -> Labell
         row = int(labels.isna().argmax()) + 1
         raise TabLoopError(f"{path}: {name!r} is empty in data row {row}; fill or remove that row")
     x, spelling = _respell(table, path, separator, decimal, None)
-    return Labelled(x, labels, spelling)
+    if task != CLASSIFICATION:
+        as_number = Spelling({name: ""}, decimal=spelling.decimal)
+        plain = _respell(labels.to_frame(), path, separator, decimal, as_number)[0][name]
+        plain = plain.where(plain.notna(), labels)  # An error then names the "NA" that it met.
+        if (task or targets.guess_task(plain)) == REGRESSION:
+            return Labelled(
+                x, pd.Series(targets.as_numbers(plain), name=name), spelling, REGRESSION
+            )
+    return Labelled(x, labels, spelling, CLASSIFICATION)
+
+
+def read_series(
+    path: Path, time: str | None = None, wanted: Collection[str] = (), decimal: str | None = None
+) -> tuple[pd.DataFrame, Any]:
+    """These columns, or all, beside the times as they were spelled; and the times' name, if any."""
+    table, separator = _read(path, [*wanted, *filter(None, [time])], keep_index=True)
+    name: Any = _find(table, [time], path)[0] if time else series.time_column(table)
+    times, rest = (None, table) if name is None else (table[name], table.drop(columns=name))
+    rest = rest[_find(rest, wanted, path)] if wanted else rest
+    return pd.concat([times, _respell(rest, path, separator, decimal, None)[0]], axis=1), name
+
+
+def has_column(path: Path, name: str) -> bool:
+    return _key(name) in map(_key, _read(path, [name])[0].columns)
 
 
 def read_features(path: Path, training: Labelled, decimal: str | None = None) -> pd.DataFrame:
@@ -89,18 +122,22 @@ def _few(names: Collection[str]) -> str:
     return ", ".join(map(repr, list(names)[:12])) + ", ..." * (len(names) > 12)
 
 
-def _read(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str]:
-    """The table, and its separator if it is CSV."""
+def _read(
+    path: Path, expected: Collection[str], keep_index: bool = False
+) -> tuple[pd.DataFrame, str]:
+    """The table, and its separator if it is CSV. `keep_index` keeps a saved index of dates."""
     if not path.is_file():
         raise TabLoopError(f"there is no file {path}")
     try:
         if is_parquet(path):
-            return pd.read_parquet(path).reset_index(drop=True).rename(columns=str), ""
+            table = pd.read_parquet(path)
+            is_kept = keep_index and isinstance(table.index, pd.DatetimeIndex | pd.PeriodIndex)
+            return table.reset_index(drop=not is_kept).rename(columns=str), ""
         cells, separator = _read_cells(path)
     except (duckdb.Error, ValueError, OSError) as error:
         cause = " ".join(str(error).split("\n\n")[0].split())[:300]
         raise TabLoopError(f"cannot read {path} as Parquet or as UTF-8 CSV: {cause}") from error
-    return _below_header(cells, expected, path), separator
+    return _below_header(cells, expected, path, keep_index), separator
 
 
 def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
@@ -116,7 +153,9 @@ def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:
         return connection.execute(query, [str(copy)]).df(), separator
 
 
-def _below_header(cells: pd.DataFrame, expected: Collection[str], path: Path) -> pd.DataFrame:
+def _below_header(
+    cells: pd.DataFrame, expected: Collection[str], path: Path, keep_index: bool
+) -> pd.DataFrame:
     """Finds the header by the names that it should hold, and drops empty rows and columns."""
     cells = cells.astype("string").apply(lambda column: column.str.strip())
     cells = cells.mask(cells.eq("").fillna(False)).dropna(how="all")
@@ -125,16 +164,19 @@ def _below_header(cells: pd.DataFrame, expected: Collection[str], path: Path) ->
     keys, top = set(map(_key, expected)), cells.head(_TITLE_ROWS).to_numpy(object, na_value="")
     matches = [len(keys.intersection(map(_key, row))) for row in top]
     # A title that happens to be a column's name fills one cell, and the header more.
-    at = max(range(len(top)), key=lambda i: (matches[i], sum(map(bool, top[i])) > 1))
+    # So does the header above a saved index, but it leaves the first cell empty.
+    at = max(range(len(top)), key=lambda i: (matches[i], any(top[i][1:])))
+    is_header = matches[at] or not keys
     names = [name or f"column {i}" for i, name in enumerate(top[at], start=1)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1 and matches[at]]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and is_header]:
         raise TabLoopError(f"{path} has more than one column named {_few(repeated)}")
     table = cells.iloc[at + 1 :].set_axis(names, axis="columns").reset_index(drop=True)
     # A column without a name may be a saved row index, or what a trailing separator leaves.
     named = top[at].astype(bool)
     stray = table.iloc[:, 1:].loc[:, ~named[1:]].notna().any(axis="columns")
-    if matches[at] and stray.any():
+    if is_header and stray.any():
         raise TabLoopError(
             f"{path}: data row {stray.argmax() + 1} has a value in a column with no header"
         )
+    named[0] |= keep_index and series.time_column(table.iloc[:, :1]) is not None
     return table.loc[:, named]

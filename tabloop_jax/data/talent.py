@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.lib import format as npy
 
+from tabloop_jax.config import CLASSIFICATION, REGRESSION
 from tabloop_jax.errors import TabLoopError
 
 
-def is_classification(folder: Path) -> bool:
-    return json.loads((folder / "info.json").read_text("utf-8"))["task_type"] != "regression"
+def task(folder: Path) -> str:
+    kind = json.loads((folder / "info.json").read_text("utf-8"))["task_type"]
+    return REGRESSION if kind == "regression" else CLASSIFICATION
 
 
 def read_part(folder: Path, part: str) -> tuple[pd.DataFrame, pd.Series]:

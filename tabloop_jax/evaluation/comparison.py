@@ -11,7 +11,7 @@ from scipy import stats
 from tabloop_jax.data.table_files import is_parquet
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import elo
-from tabloop_jax.evaluation.scores import METRICS
+from tabloop_jax.evaluation.scores import metrics_in
 
 PUBLIC_ANCHOR = "RF (default)"
 _PUBLIC_COLUMNS = ["method", "dataset", "fold", "metric_error"]
@@ -19,9 +19,12 @@ _SIZES = {"up to 1,000": 1000, "1,001 to 5,000": 5000, "over 5,000": np.inf}
 
 
 def errors(scores: pd.DataFrame) -> pd.DataFrame:
-    """TabArena's error, by split and method: 1 - ROC AUC for two classes, and else log loss."""
-    is_binary = (scores["classes"] == 2) & scores["roc_auc"].notna()
-    error = (1 - scores["roc_auc"]).where(is_binary, scores["log_loss"])
+    """TabArena's error, by split and method: RMSE, 1 - ROC AUC for two classes, or log loss."""
+    if "rmse" in scores:
+        error = scores["rmse"]
+    else:
+        is_binary = (scores["classes"] == 2) & scores["roc_auc"].notna()
+        error = (1 - scores["roc_auc"]).where(is_binary, scores["log_loss"])
     table = scores.assign(error=error).pivot(
         index=["dataset", "split"], columns="method", values="error"
     )
@@ -30,7 +33,9 @@ def errors(scores: pd.DataFrame) -> pd.DataFrame:
 
 def by_dataset(scores: pd.DataFrame) -> pd.DataFrame:
     """Means over splits, for the datasets that every method finished, so that means compare."""
-    means = scores.groupby(["dataset", "method"], sort=False)[[*METRICS, "n_train"]].mean()
+    means = scores.groupby(["dataset", "method"], sort=False)[
+        [*metrics_in(scores), "n_train"]
+    ].mean()
     finished = means.groupby(level="dataset")["n_train"].transform("size")
     return means[finished == scores["method"].nunique()]
 
@@ -39,7 +44,7 @@ def summary(scores: pd.DataFrame) -> pd.DataFrame:
     """Mean scores and Elo. The forest, or else the last method, stands in for missing results."""
     table = errors(scores)
     anchor = "forest" if "forest" in table else table.columns[-1]
-    means = by_dataset(scores).groupby(level="method", sort=False)[METRICS].mean()
+    means = by_dataset(scores).groupby(level="method", sort=False)[metrics_in(scores)].mean()
     return means.reindex(table.columns).join(_rated(table, anchor))
 
 
@@ -48,7 +53,7 @@ def by_size(scores: pd.DataFrame) -> pd.DataFrame:
     means = by_dataset(scores).reset_index()
     means["rows"] = pd.cut(means["n_train"], [0, *_SIZES.values()], labels=list(_SIZES))
     groups = means.groupby(["rows", "method"], observed=True)
-    return groups[METRICS].mean().assign(datasets=groups.size())
+    return groups[metrics_in(scores)].mean().assign(datasets=groups.size())
 
 
 def paired_interval(lead: Float[np.ndarray, " n"]) -> dict[str, float]:
@@ -62,14 +67,14 @@ def pairs(scores: pd.DataFrame) -> pd.DataFrame:
 
     The test is Wilcoxon's signed ranks, two-sided.
     """
-    means, rows = scores.groupby(["method", "dataset"])[METRICS].mean(), []
+    means, rows = scores.groupby(["method", "dataset"])[metrics_in(scores)].mean(), []
     for (a, b), metric in itertools.product(
-        itertools.combinations(scores["method"].unique(), 2), METRICS
+        itertools.combinations(scores["method"].unique(), 2), metrics_in(scores)
     ):
         lead = (means.loc[a, metric] - means.loc[b, metric]).dropna().to_numpy()
-        if not len(lead):
+        if not len(lead) or metric == "coverage_80":  # More coverage is no win.
             continue
-        gain = -lead if metric == "log_loss" else lead
+        gain = -lead if metric in ("log_loss", "pinball") else lead
         rows.append(
             {
                 "method": a,

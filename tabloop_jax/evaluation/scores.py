@@ -1,4 +1,4 @@
-"""Splits and metrics for one real table."""
+"""Splits and metrics for one real table. Labels are integer classes, or floating-point targets."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,21 +8,42 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from sklearn import metrics
-from sklearn.model_selection import StratifiedKFold, train_test_split
+from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 
+from tabloop_jax.config import CLASSIFICATION, REGRESSION
+from tabloop_jax.data.targets import as_numbers
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.inference.classifier import TabLoopClassifier
+from tabloop_jax.tables import task_of
 
 Rows = Int[np.ndarray, " n"]
-METRICS = ["roc_auc", "log_loss", "accuracy"]
+METRICS = {
+    CLASSIFICATION: ["roc_auc", "log_loss", "accuracy"],
+    REGRESSION: ["r2", "pinball", "coverage_80"],
+}
+DECILES = np.arange(1, 10) / 10
 
 
-def encode_labels(y: pd.Series) -> Rows:
+def metrics_in(scores: pd.DataFrame) -> list[str]:
+    """The metrics that can be averaged over tables, for the task that these scores are of."""
+    return METRICS[REGRESSION if "r2" in scores else CLASSIFICATION]
+
+
+def encode_labels(y: pd.Series, task: str) -> np.ndarray:
+    if task == REGRESSION:
+        return as_numbers(y)
     return np.unique(y.to_numpy(dtype=str), return_inverse=True)[1]
 
 
+def count_classes(labels: np.ndarray) -> int:
+    return 0 if task_of(labels) == REGRESSION else int(labels.max()) + 1
+
+
 def splits(labels: Rows, folds: int = 5, seed: int = 0) -> Iterator[tuple[Rows, Rows]]:
-    """Shuffled, stratified folds of training and test rows."""
+    """Shuffled folds of training and test rows. Classes are stratified."""
+    if task_of(labels) == REGRESSION:
+        if len(labels) < 2 * folds or labels.min() == labels.max():
+            raise TabLoopError(f"{folds} folds need {2 * folds} rows, and a target that varies")
+        return KFold(folds, shuffle=True, random_state=seed).split(labels)
     counts = np.bincount(labels)
     if len(counts) < 2 or counts.max() < folds:
         raise TabLoopError(f"{folds} folds need two classes, and one with at least {folds} rows")
@@ -39,7 +60,7 @@ def capped(rows: Rows, labels: Rows, limit: int) -> Rows:
         return rows
     counts = np.unique(labels[rows], return_counts=True)[1]
     possible = counts.min() > 1 and len(counts) <= min(limit, len(rows) - limit)
-    strata = labels[rows] if possible else None
+    strata = labels[rows] if possible and count_classes(labels) else None
     return np.sort(train_test_split(rows, train_size=limit, stratify=strata, random_state=0)[0])
 
 
@@ -56,18 +77,34 @@ def score(labels: Rows, proba: Float[np.ndarray, "n seen"], seen: Rows) -> dict[
     }
 
 
+def score_numbers(
+    y: Float[np.ndarray, " n"],
+    mean: Float[np.ndarray, " n"],
+    deciles: Float[np.ndarray, "n 9"] | None = None,
+) -> dict[str, float]:
+    """The pinball loss is a mean over the deciles, in standard deviations of the target."""
+    pinball = coverage = np.nan
+    if deciles is not None:
+        error = y[:, None] - deciles
+        pinball = float(np.mean(error * (DECILES - (error < 0))) / (y.std() or np.nan))
+        coverage = float(np.mean((deciles[:, 0] <= y) & (y <= deciles[:, -1])))
+    return {
+        "r2": float(metrics.r2_score(y, mean)),
+        "rmse": float(metrics.root_mean_squared_error(y, mean)),
+        "pinball": pinball,
+        "coverage_80": coverage,
+    }
+
+
 def scores_by_loop(
-    classifier: TabLoopClassifier,
-    x: pd.DataFrame,
-    labels: Rows,
-    train: Rows,
-    test: Rows,
-    loops: int,
+    estimator: Any, x: pd.DataFrame, labels: Rows, train: Rows, test: Rows, loops: int
 ) -> list[dict[str, Any]]:
     """One split's scores after each loop up to `loops`, from one pass."""
-    classifier.fit(x.iloc[train], labels[train])
-    by_loop = classifier.predict_proba_by_loop(x.iloc[test], loops)
-    return [
-        {"loops": k, **score(labels[test], proba, classifier.classes_)}
-        for k, proba in enumerate(by_loop, start=1)
-    ]
+    estimator.fit(x.iloc[train], labels[train])
+    if estimator.task == REGRESSION:
+        by_loop = estimator.predict_by_loop(x.iloc[test], loops, DECILES)
+        rows = [score_numbers(labels[test], out[:, 0], out[:, 1:]) for out in by_loop]
+    else:
+        by_loop = estimator.predict_proba_by_loop(x.iloc[test], loops)
+        rows = [score(labels[test], proba, estimator.classes_) for proba in by_loop]
+    return [{"loops": k, **row} for k, row in enumerate(rows, start=1)]

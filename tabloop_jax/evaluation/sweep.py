@@ -19,7 +19,7 @@ from tabloop_jax.evaluation import baselines, scores
 from tabloop_jax.evaluation.scores import Rows
 from tabloop_jax.evaluation.suites import Entry, Problem
 from tabloop_jax.files import write_text
-from tabloop_jax.inference.classifier import TabLoopClassifier
+from tabloop_jax.inference.estimator import TabLoopEstimator
 from tabloop_jax.weights import load_weights
 
 FORMAT_VERSION = 1  # Part of every digest, so a result of another version is never misread.
@@ -43,14 +43,14 @@ def baseline(name: str) -> Method:
     return Method(name, digest(name), lambda *split: [baselines.score(name, *split)])
 
 
-def checkpoint(name: str, classifier: TabLoopClassifier, loops: int | None = None) -> Method:
+def checkpoint(name: str, estimator: TabLoopEstimator, loops: int | None = None) -> Method:
     """Every loop count up to `loops`, by default twice the model's depth, from one pass."""
-    weights = load_weights(classifier.checkpoint)
+    weights = load_weights(estimator.get_params()["checkpoint"], task=estimator.task)
     most = 1 if weights.config.untied else loops or 2 * weights.config.loops
-    settings = {**classifier.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
+    settings = {**estimator.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
 
     def run(x: pd.DataFrame, labels: Rows, train: Rows, test: Rows) -> list[Record]:
-        records = scores.scores_by_loop(classifier, x, labels, train, test, most)
+        records = scores.scores_by_loop(estimator, x, labels, train, test, most)
         return [{**records[0], "loops": None}] if weights.config.untied else records
 
     return Method(name, digest(settings, most, *jax.tree.leaves(weights.params)), run)
@@ -94,18 +94,25 @@ def _records(problem: Problem, method: Method, cache: Path) -> Iterator[Record]:
     cells = pd.util.hash_pandas_object(x, index=False).to_numpy()
     key = functools.partial(digest, method.digest, list(map(str, x.dtypes)), cells, labels)
     for split, (train, test) in enumerate(splits):
-        path = cache / f"{key(train, test)}.json"
-        if not path.exists():
-            start = time.perf_counter()
-            made = method.run(x, labels, train, test)
-            seconds = time.perf_counter() - start
-            write_text(path, json.dumps([{**record, "seconds": seconds} for record in made]))
+        made = remembered(cache, key(train, test), method.run, x, labels, train, test)
         sizes = {"n_train": len(train), "n_test": len(test), "columns": x.shape[1]}
-        shared = {"dataset": name, "split": split, **sizes, "classes": labels.max() + 1}
-        for record in json.loads(path.read_text("utf-8")):
+        shared = {"dataset": name, "split": split, **sizes, "classes": scores.count_classes(labels)}
+        for record in made:
             loops = record.pop("loops", None)
             label = f"{method.name} k={loops}" if loops else method.name
             yield {**shared, "method": label, "model": method.name, "loops": loops, **record}
+
+
+def remembered(
+    cache: Path, key: str, run: Callable[..., list[Record]], *inputs: Any
+) -> list[Record]:
+    """The saved records of this key. If there are none, `run` makes them, and is timed."""
+    path = cache / f"{key}.json"
+    if not path.exists():
+        start, made = time.perf_counter(), run(*inputs)
+        seconds = time.perf_counter() - start
+        write_text(path, json.dumps([{**record, "seconds": seconds} for record in made]))
+    return json.loads(path.read_text("utf-8"))
 
 
 def digest(*parts: Any) -> str:

@@ -4,22 +4,25 @@ Queries never affect the context, so the context is encoded first, and queries t
 left: summaries of its columns, and keys and values for each application of a block.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 from tabloop_jax.inference import programs
-from tabloop_jax.inference.members import Member, label_digits
+from tabloop_jax.inference.members import Member
 from tabloop_jax.inference.runner import Runner
 from tabloop_jax.inference.views import Views, count_rows
+from tabloop_jax.model import feedback
+from tabloop_jax.model.attention import Peers
 from tabloop_jax.model.block import KeysValues
-from tabloop_jax.model.encoders import NO_LABEL, group_columns
+from tabloop_jax.model.encoders import group_columns
 from tabloop_jax.model.loop import State
-from tabloop_jax.tables import largest_divisor, spans
+from tabloop_jax.tables import has_label, largest_divisor, no_label, spans
 
 Rows = Float[np.ndarray | Array, "B rows D"]
 
@@ -40,17 +43,17 @@ class _PicklesFromHost:
 class RowEncoder(_PicklesFromHost):
     """The column and row encoders of some members, once they have read the training table."""
 
-    def __init__(self, runner: Runner, members: Sequence[Member], classes: int) -> None:
-        self.runner, self.members, self.classes = runner, members, classes
+    def __init__(self, runner: Runner, members: Sequence[Member]) -> None:
+        self.runner, self.members = runner, members
         self.n_columns = len(members[0].order)
         self.columns = runner.budget.padded_columns(self.n_columns)
         self.summaries: programs.Summaries = []
 
-    def read_context(self, views: Views, labels: Int[np.ndarray, "B rows"]) -> Rows:
+    def read_context(self, views: Views, digits: Real[np.ndarray, "digits B rows"]) -> Rows:
         """Summarises the columns, a few at a time, and returns the context's row vectors."""
-        run, (batch, n) = self.runner, labels.shape
+        run, (_, batch, n) = self.runner, digits.shape
         rows = run.budget.padded_rows(n)
-        digits = _pad(label_digits(labels, self.classes), 2, rows, NO_LABEL).astype(np.int32)
+        digits = _pad(digits, 2, rows, no_label(digits)).astype(run.label_dtype)
         per_column = batch * rows * run.model.config.cell_width
         together = largest_divisor(self.columns, run.budget.chunk // (len(digits) * per_column))
         keep = self.columns * per_column <= run.budget.held
@@ -66,7 +69,8 @@ class RowEncoder(_PicklesFromHost):
     def read_queries(self, views: Views) -> Rows:
         n = count_rows(views)
         shape = (len(self.summaries[0].keys), len(self.members), n)
-        return self._encode(views, np.full(shape, NO_LABEL, np.int32), [])
+        labels: np.ndarray = np.zeros(shape, self.runner.label_dtype)
+        return self._encode(views, np.full_like(labels, no_label(labels)), [])
 
     def _encode(self, views: Views, digits: np.ndarray, kept_cells: list[Any]) -> Rows:
         """Row vectors. Cells that were too many to keep are made again from the summaries."""
@@ -78,7 +82,7 @@ class RowEncoder(_PicklesFromHost):
                 cells = _pad(run.join([part[:, :, span] for part in kept_cells], 1), 2, size)
             else:
                 groups = _pad(self._groups(views, span, slice(None)), 3, size)
-                labels = _pad(digits[..., span], 2, size, NO_LABEL)
+                labels = _pad(digits[..., span], 2, size, no_label(digits))
                 cells = run(programs.read_summaries, groups, labels, self.summaries)
             vectors.append(run(programs.encode_rows, cells, _full(batch, self.n_columns)))
         return run.join(vectors, 1)  # Padding stays, so that no shape depends on the exact count.
@@ -89,15 +93,16 @@ class RowEncoder(_PicklesFromHost):
 
 
 class Choice(_PicklesFromHost):
-    """The in-context stage for one choice among at most ten groups of classes."""
+    """The in-context stage for one choice among at most ten groups of classes, or for a target."""
 
-    def __init__(self, runner: Runner, rows: Rows, groups: Int[np.ndarray, "B rows"]) -> None:
-        """The context is the rows whose group is not NO_LABEL, which may differ between members."""
+    def __init__(self, runner: Runner, rows: Rows, groups: Real[np.ndarray, "B rows"]) -> None:
+        """The context is the rows that have a label, which may differ between members."""
         self.runner, (batch, _, width) = runner, rows.shape
-        self.n_context = (groups != NO_LABEL).sum(axis=1, dtype=np.int32)
+        self.n_context = has_label(groups).sum(axis=1, dtype=np.int32)
         chunks = runner.budget.context_chunks(int(self.n_context.max()), batch * width)
-        groups = _pad(groups, 1, max(sum(chunks), groups.shape[1]), NO_LABEL).astype(np.int32)
-        first = np.argsort(groups == NO_LABEL, axis=1, kind="stable")[:, : sum(chunks)]
+        groups = _pad(groups, 1, max(sum(chunks), groups.shape[1]), no_label(groups))
+        groups = groups.astype(runner.label_dtype)
+        first = np.argsort(~has_label(groups), axis=1, kind="stable")[:, : sum(chunks)]
         member, last = np.arange(batch)[:, None], rows.shape[1] - 1
         self.x0 = [
             runner(programs.add_labels, rows[member, np.minimum(i, last)], groups[member, i])
@@ -106,7 +111,7 @@ class Choice(_PicklesFromHost):
         self.cache: list[KeysValues] = []
 
     def fill_cache(self, loops: int) -> None:
-        self.cache = list(itertools.islice(self._context(), loops * self.runner.blocks))
+        self.cache = list(itertools.islice(self._context(), self.runner.context_steps(loops)))
 
     def _context(self) -> Iterator[KeysValues]:
         """Each application's keys and values. The context moves on only if more are asked for."""
@@ -127,23 +132,38 @@ class Choice(_PicklesFromHost):
 
     def states(self, queries: Rows, n: int, loops: int) -> Iterator[list[State]]:
         """The first `n` queries' states, in chunks, after each loop. A loop runs on demand."""
-        (batch, _, width), steps = queries.shape, loops * self.runner.blocks
+        (batch, _, width), steps = queries.shape, self.runner.context_steps(loops)
         sizes = self.runner.budget.query_chunks(n, batch * width, self.x0[0].shape[1])
         states = x0 = [
             jax.device_put(_pad(queries[:, end - size : end], 1, size))
             for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
         ]
         context = self.cache if len(self.cache) >= steps else self._context()
+        if self.runner.model.config.feeds_back:
+            caches = list(itertools.islice(context, steps))
+            passes = zip(*(self._passes(chunk, caches) for chunk in x0), strict=True)
+            yield from map(list, itertools.islice(passes, loops))
+            return
         for step, cache in zip(range(steps), context, strict=False):
             states = self._advance(step, states, x0, cache)
             if (step + 1) % self.runner.blocks == 0:
                 yield jax.block_until_ready(states)  # Otherwise every loop's keys would queue up.
 
-    def logits(self, states: list[State]) -> Float[np.ndarray, "B padded 10"]:
+    def _passes(self, x0: State, caches: list[KeysValues]) -> Iterator[State]:
+        def blocks(tokens: State, peers: Peers | None = None) -> State:
+            for step, cache in enumerate(caches):
+                inputs = (tokens, tokens, self.n_context, False, cache, peers)
+                tokens = self.runner(programs.advance, *inputs, step=step)
+            return tokens
+
+        compress = functools.partial(self.runner, programs.compress)
+        return feedback.rounds(blocks, compress, x0, blocks(x0))
+
+    def outputs(self, states: list[State]) -> Float[np.ndarray, "B padded C"]:
         return np.concatenate([self.runner(programs.decode, state) for state in states], axis=1)
 
 
-def _pad(x: Any, axis: int, size: int, fill: int = 0) -> Any:
+def _pad(x: Any, axis: int, size: int, fill: float = 0) -> Any:
     """Pads with the library that holds the array, so that it stays where it is."""
     if x.shape[axis] == size:
         return x

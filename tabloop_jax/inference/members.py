@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Real
 from scipy.sparse.csgraph import connected_components
 
-from tabloop_jax.config import MAX_CLASSES
+from tabloop_jax.config import MAX_CLASSES, REGRESSION
+from tabloop_jax.tables import task_of
 
 _MOST_COUPLED = 1000  # Coupling subsets takes time in the cube of the classes.
 
@@ -17,6 +18,18 @@ class Member(NamedTuple):
     order: Int[np.ndarray, " columns"]  # The column at each position.
     labels: Int[np.ndarray, " classes"]  # The label under which the network sees each class.
     power: bool  # Whether the columns get target codes and the power transform.
+
+    @property
+    def sign(self) -> int:
+        """A numeric target counts as two classes, and swapping them negates it."""
+        return -1 if self.labels[0] else 1
+
+    def shown(self, y: Real[np.ndarray, " rows"]) -> Real[np.ndarray, " rows"]:
+        return self.sign * y if task_of(y) == REGRESSION else self.labels[y]
+
+
+def count_labels(y: Real[np.ndarray, " rows"]) -> int:
+    return 2 if task_of(y) == REGRESSION else int(y.max()) + 1
 
 
 def draw_members(

@@ -9,19 +9,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
+from tabloop_jax import compiling
 from tabloop_jax.model import Params, Schedule, TabLoop
+from tabloop_jax.model.attention import Peers
 from tabloop_jax.model.block import KeysValues
 from tabloop_jax.model.layers import apply
 from tabloop_jax.model.loop import Run, State
 
 Cells = Float[Array, "B M T cell"]
 Groups = Float[Array, "B M 3 T"]
-Digits = Int[Array, "digits B T"]
+Digits = Real[Array, "digits B T"]
 Summaries = list[KeysValues]  # For each column block: [digits, B, M, heads, inducing, size].
 
-_program = functools.partial(jax.jit, static_argnums=0)
+_program = functools.partial(compiling.jit, static_argnums=0)
 
 
 def _swap_heads(pairs: Any) -> Any:
@@ -41,7 +43,7 @@ def _encode_columns(
     return cells.reshape(count, batch, *cells.shape[1:]).mean(axis=0), summaries
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
+@functools.partial(compiling.jit, static_argnums=(0, 5))
 def summarise_columns(
     model: TabLoop,
     params: Params,
@@ -70,7 +72,7 @@ def encode_rows(model: TabLoop, params: Params, cells: Cells, n_columns: Int[Arr
 
 
 @_program
-def add_labels(model: TabLoop, params: Params, rows: State, labels: Int[Array, "B T"]) -> State:
+def add_labels(model: TabLoop, params: Params, rows: State, labels: Real[Array, "B T"]) -> State:
     return apply(model.encoder, params["encoder"], rows, labels, method="add_labels")
 
 
@@ -82,9 +84,10 @@ def _one_block(
     n_context: Array,
     inject: Array,
     cache: KeysValues | None = None,
+    peers: Peers | None = None,
 ) -> Run:
     """`params` holds a stack of one block, so one program serves every block and every depth."""
-    return model.run(params, state, x0, n_context, Schedule(inject[None]), cache=cache)
+    return model.run(params, state, x0, n_context, Schedule(inject[None]), cache=cache, peers=peers)
 
 
 @_program
@@ -102,7 +105,7 @@ def keys_values(
     return _swap_heads(jax.tree.map(lambda x: x[0], made))
 
 
-@_program
+@functools.partial(compiling.jit, static_argnames=("model", "peers"))
 def advance(
     model: TabLoop,
     params: Params,
@@ -111,10 +114,16 @@ def advance(
     n_context: Int[Array, " B"],
     inject: Bool[Array, ""],
     cache: KeysValues,
+    peers: Peers | None = None,
 ) -> State:
     """Takes a chunk of rows, of the context or the queries, through one block."""
     stack = jax.tree.map(lambda x: x[None], _swap_heads(cache))
-    return _one_block(model, params, state, x0, n_context, inject, stack).state
+    return _one_block(model, params, state, x0, n_context, inject, stack, peers).state
+
+
+@_program
+def compress(model: TabLoop, params: Params, state: State) -> State:
+    return model.compress(params, state)
 
 
 @_program

@@ -1,9 +1,10 @@
 """Runs the programs with one model's weights, from one thread or from several."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from tabloop_jax.inference.sizes import Budget
 from tabloop_jax.model import TabLoop
+from tabloop_jax.tables import LABEL_DTYPES
 from tabloop_jax.weights import Weights
 
 Result = TypeVar("Result")
@@ -23,14 +25,24 @@ class Runner:
     model: TabLoop
     weights: Weights
     few_shapes: bool = False  # Pad generously, because tables of many sizes are to come.
+    is_cached: bool = False  # Only then are queries most of the work.
 
-    @property
+    @functools.cached_property
     def budget(self) -> Budget:
-        return Budget.for_model(self.model.config, self.few_shapes)
+        budget = Budget.for_model(self.model.config, self.few_shapes)
+        return replace(budget, short_queries=self.is_cached)
 
     @property
     def blocks(self) -> int:
         return self.model.config.icl_blocks
+
+    @property
+    def label_dtype(self) -> type:
+        return LABEL_DTYPES[self.model.config.task]
+
+    def context_steps(self, loops: int) -> int:
+        """The blocks that the context runs through. Under feedback it needs only the first pass."""
+        return self.blocks * (1 if self.model.config.feeds_back else loops)
 
     def __call__(self, program: Callable, *inputs: Any, step: int | None = None) -> Any:
         """Runs a program. One for the in-context stage gets the block of this `step`."""

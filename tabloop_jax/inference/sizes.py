@@ -27,6 +27,8 @@ class Budget:
     column_step: int  # and columns of this,
     sizes_per_doubling: int  # but to no more sizes than these.
     on_host: bool  # Whether the device's memory is the host's, so NumPy can cut and join for free.
+    # Whether a few queries get programs of their own. They are quicker, and round differently.
+    short_queries: bool = False
 
     @classmethod
     @functools.cache
@@ -48,7 +50,9 @@ class Budget:
 
     def encoder_chunk(self, rows: int, elements_per_row: int) -> int:
         few, small, large = self.row_chunks
-        wanted = few if rows <= few else small if rows <= 4 * large else large
+        wanted = (
+            few if self.short_queries and rows <= few else small if rows <= 4 * large else large
+        )
         return min(wanted, max(few, floor_power_of_two(self.chunk // elements_per_row)))
 
     def context_chunks(self, rows: int, elements_per_row: int) -> list[int]:
@@ -58,7 +62,7 @@ class Budget:
 
     def query_chunks(self, rows: int, elements_per_row: int, context_chunk: int) -> list[int]:
         """Chunks of the context's size where that wastes little, as its program is compiled."""
-        if rows <= self.row_chunks[0]:
+        if self.short_queries and rows <= self.row_chunks[0]:
             return [self.row_chunks[0]]
         longest = self._longest_chunk(elements_per_row)
         size = longest if rows > 8 * longest else context_chunk

@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from tabloop_jax.inference import sizes
-from tabloop_jax.inference.ensemble import FLOOR, Ensemble
 from tabloop_jax.inference.members import Member, class_groups
+from tabloop_jax.inference.probabilities import FLOOR, ClassEnsemble
 from tabloop_jax.inference.runner import in_threads
 from tabloop_jax.inference.views import Views, count_rows, take_rows
 from tabloop_jax.tables import spans
@@ -41,10 +41,10 @@ def couple(
     return result / result.sum(axis=1, keepdims=True)
 
 
-class SubsetEnsemble(Ensemble):
+class SubsetEnsemble(ClassEnsemble):
     """It needs two members or more. Embeddings still come from the whole table."""
 
-    cached_parts: Sequence[Ensemble] = ()
+    cached_parts: Sequence[ClassEnsemble] = ()
 
     @functools.cached_property
     def groups(self) -> Int[np.ndarray, "members C"]:
@@ -81,11 +81,11 @@ class SubsetEnsemble(Ensemble):
     def settled_loops(self, most: int, rng: np.random.RandomState) -> int:
         return self._part(0, 0).settled_loops(most, rng)
 
-    def _part(self, member: int, group: int) -> Ensemble:
+    def _part(self, member: int, group: int) -> ClassEnsemble:
         order, labels, power = self.members[member]
         classes = np.flatnonzero(self.groups[member] == group)
         rows = np.flatnonzero(np.isin(self.y, classes))
-        return Ensemble(
+        return ClassEnsemble(
             dataclasses.replace(self.runner, few_shapes=True),
             take_rows({power: self.views[power]}, rows),
             np.searchsorted(classes, self.y[rows]),

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from tabloop_jax.config import REGRESSION
+from tabloop_jax.tables import task_of
+
 Column = Float[np.ndarray, " rows"]
 Indices = Int[np.ndarray, " rows"]
 
@@ -20,10 +23,11 @@ class TargetCodes(NamedTuple):
     values: Float[np.ndarray, " levels"]
 
     @classmethod
-    def fit(cls, column: Column, y: Indices, shuffled: Indices) -> tuple["TargetCodes", Column]:
+    def fit(cls, column: Column, y: np.ndarray, shuffled: Indices) -> tuple["TargetCodes", Column]:
         """The codes, and the context's values, each made without the labels of its own fold."""
         levels, level = np.unique(column, return_inverse=True)
-        score, held_out = _class_scores(level, y)[y], np.zeros(len(y))
+        score = y if task_of(y) == REGRESSION else _class_scores(level, y)[y]
+        held_out = np.zeros(len(y))
         for fold in np.array_split(shuffled, min(_FOLDS, len(y))):
             rest = np.delete(level, fold), np.delete(score, fold)
             held_out[fold] = _level_means(*rest, len(levels))[level[fold]]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Real
 
 from tabloop_jax.inference.normalise import Matrix, Normaliser
 from tabloop_jax.inference.target_codes import TargetCodes
@@ -21,7 +21,7 @@ class Viewer(NamedTuple):
     def fit(
         cls,
         z: Matrix,
-        y: Int[np.ndarray, " rows"],
+        y: Real[np.ndarray, " rows"],
         categories: Sequence[int],
         wanted: Collection[bool],
         rng: np.random.RandomState,

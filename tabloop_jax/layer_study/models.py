@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tabloop_jax.config import MAX_CLASSES, ComputeConfig
+from tabloop_jax.config import CLASSIFICATION, MAX_CLASSES, ComputeConfig
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference.classifier import TabLoopClassifier
 from tabloop_jax.inference.normalise import Matrix
@@ -71,8 +71,10 @@ class CheckpointModel:
     def __init__(
         self, checkpoint: str | os.PathLike | None = None, loops: int | None = None
     ) -> None:
-        self.checkpoint, self.weights = checkpoint, load_weights(checkpoint)
+        self.checkpoint, self.weights = checkpoint, load_weights(checkpoint, task=CLASSIFICATION)
         config = self.weights.config
+        if config.feedback != "none":
+            raise TabLoopError(f"{checkpoint} has feedback tokens, which the layer study lacks")
         if loops is not None and loops < 1:
             raise TabLoopError(f"loops must be at least 1, not {loops}")
         self.blocks, self.loops = config.icl_blocks, 1 if config.untied else loops or config.loops

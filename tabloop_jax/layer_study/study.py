@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tabloop_jax.data.columns import ColumnEncoder, as_frame
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
 from tabloop_jax.evaluation.scores import Rows
-from tabloop_jax.inference.columns import ColumnEncoder, as_frame
 from tabloop_jax.layer_study import geometry
 from tabloop_jax.layer_study.interventions import interventions
 from tabloop_jax.layer_study.models import LayeredModel, States, intact_order

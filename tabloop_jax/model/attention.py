@@ -1,10 +1,11 @@
 """Attention over the leading keys of each sequence. This is the only place that picks a kernel."""
 
-import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tabloop_jax.model.layers import precision
@@ -22,6 +23,19 @@ _TPU_TILE = 128
 _CUDA_GRID = 65_535
 
 
+class Peers(NamedTuple):
+    """Tokens come in groups of `size`: first `queries` queries, and then their feedback."""
+
+    queries: int
+    size: int
+
+    @property
+    def mask(self) -> Float[np.ndarray, "size size"]:
+        """Within a group all tokens see each other, except that no query sees a query."""
+        is_query = np.arange(self.size) < self.queries
+        return np.where(is_query[:, None] & is_query, -1e30, 0)
+
+
 def attend(q: Queries, k: Keys, v: Keys, n_keys: Counts = None, kernel: str = "auto") -> Queries:
     """softmax(q k' / sqrt(E)) v over each sequence's first `n_keys` keys, or over all of them.
 
@@ -32,8 +46,11 @@ def attend(q: Queries, k: Keys, v: Keys, n_keys: Counts = None, kernel: str = "a
         return cudnn_attention(q, k, v, n_keys)
     if kernel == "pallas" and min(q.shape[1], k.shape[1]) >= _TPU_TILE:
         return pallas_attention(q, k, v, n_keys)
-    on_cpu = _target_platform() == "cpu"
-    return chunked_attention(q, k, v, n_keys, CPU_SCORES if on_cpu else ACCELERATOR_SCORES)
+    return chunked_attention(q, k, v, n_keys, _score_budget())
+
+
+def _score_budget() -> int:
+    return CPU_SCORES if _target_platform() == "cpu" else ACCELERATOR_SCORES
 
 
 def _target_platform() -> str:
@@ -93,6 +110,11 @@ def pallas_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts) -> Queries:
     return out.swapaxes(1, 2)[:, :n_queries]
 
 
+def _einsum(subscripts: str, a: Array, b: Array) -> Array:
+    exactness = precision(a.dtype)
+    return jnp.einsum(subscripts, a, b, precision=exactness, preferred_element_type=jnp.float32)
+
+
 def plain_attention(
     q: Float[Array, "N Q E"],
     k: Float[Array, "N K E"],
@@ -104,13 +126,10 @@ def plain_attention(
     The softmax's division comes after the product with the values, where the array is smaller.
     Backprop then keeps one matrix of scores, and passes over it once.
     """
-    einsum = functools.partial(
-        jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32
-    )
-    scores = einsum("nqe,nke->nqk", q, k)
+    scores = _einsum("nqe,nke->nqk", q, k)
     scores = scores if mask is None else scores + mask[:, None]
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
-    mixed = einsum("nqk,nke->nqe", weights.astype(v.dtype), v)
+    mixed = _einsum("nqk,nke->nqe", weights.astype(v.dtype), v)
     return (mixed / weights.sum(axis=-1, keepdims=True)).astype(q.dtype)
 
 
@@ -136,3 +155,30 @@ def chunked_attention(q: Queries, k: Keys, v: Keys, n_keys: Counts, budget: int)
         parts = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), (q, k, v, mask))
         out = jax.lax.map(some_heads, parts)
     return out.reshape(batch, heads, queries, size).swapaxes(1, 2)
+
+
+def attend_with_peers(
+    q: Queries, context: tuple[Keys, Keys], n_keys: Counts, own: tuple[Keys, Keys], peers: Peers
+) -> Queries:
+    """One softmax over the context's keys and those of the token's group, with no dense mask."""
+    (batch, _, heads, size), (k, v) = q.shape, (x.swapaxes(1, 2) for x in context)
+    mask = 0 if n_keys is None else jnp.where(leading(n_keys, k.shape[2]), 0, -1e30)[:, None, None]
+
+    def one_group(qkv: list[Float[Array, "B H size E"]]) -> Float[Array, "B H size E"]:
+        q, own_k, own_v = qkv
+        far = _einsum("bhqe,bhke->bhqk", q, k) + mask
+        near = _einsum("bhqe,bhke->bhqk", q, own_k) + peers.mask
+        top = jnp.maximum(*(jax.lax.stop_gradient(x).max(-1, keepdims=True) for x in (far, near)))
+        far, near = jnp.exp(far - top), jnp.exp(near - top)
+        mixed = _einsum("bhqk,bhke->bhqe", far.astype(v.dtype), v)
+        mixed += _einsum("bhqk,bhke->bhqe", near.astype(v.dtype), own_v)
+        return (mixed / (far.sum(-1) + near.sum(-1))[..., None]).astype(q.dtype)
+
+    qkv = [x.reshape(batch, -1, peers.size, heads, size) for x in (q * size**-0.5, *own)]
+    qkv = [x.transpose(1, 0, 3, 2, 4) for x in qkv]
+    together = max(16, 2 * _score_budget() // (batch * heads * peers.size * k.shape[2]))
+    if len(qkv[0]) <= together:
+        out = jax.vmap(one_group)(qkv)
+    else:
+        out = jax.lax.map(jax.checkpoint(one_group), qkv, batch_size=together)
+    return out.transpose(1, 0, 3, 2, 4).reshape(q.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from tabloop_jax.model.attention import Counts, Keys, Queries, attend
+from tabloop_jax.model.attention import Counts, Keys, Peers, Queries, attend, attend_with_peers
 from tabloop_jax.model.layers import MLP, LayerNorm, Linear, affine, apply
 
 QASSMAX_HIDDEN = 64
@@ -54,6 +54,7 @@ class Block(nn.Module):
 
     The tokens attend to `context`, or to themselves if there is none, and one norm serves both.
     The block also returns the keys and values that it used, which can be passed as `context` later.
+    With `peers`, a token also attends within its own group.
     The residual stream keeps the dtype in which the tokens arrive.
     """
 
@@ -72,6 +73,7 @@ class Block(nn.Module):
         tokens: Float[Array, "#B Q D"],
         n_keys: Counts = None,
         context: Float[Array, "B K D"] | KeysValues | None = None,
+        peers: Peers | None = None,
     ) -> tuple[Float[Array, "B Q D"], KeysValues]:
         width = tokens.shape[-1]
         # Stored as one matrix, because Muon orthogonalises it as one.
@@ -89,11 +91,14 @@ class Block(nn.Module):
         q = self.project(normed[:, : self.max_queries], *to_q)
         q = rope(q) if self.rotary else q
         q = QASSMax(name="qassmax")(q, n_keys) if self.qassmax else q
-        attended = attend(q, *context, n_keys, self.kernel).reshape(*q.shape[:2], width)
+        if peers is None:
+            attended = attend(q, *context, n_keys, self.kernel)
+        else:
+            own = self.project(normed, *to_k), self.project(normed, *to_v)
+            attended = attend_with_peers(q, context, n_keys, own, peers)
 
-        z = tokens[:, : self.max_queries] + Linear(width, self.dtype, name="attention_output")(
-            attended
-        )
+        output = Linear(width, self.dtype, name="attention_output")
+        z = tokens[:, : self.max_queries] + output(attended.reshape(*q.shape[:2], width))
         ffn = MLP(self.ffn_factor * width, width, self.dtype, name="ffn")
         return z + ffn(LayerNorm(self.dtype, name="ffn_norm")(z)), context
 

@@ -9,16 +9,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
-from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
+from tabloop_jax.config import MAX_CLASSES, REGRESSION, ComputeConfig, ModelConfig
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.layers import LayerNorm, Linear, apply
-from tabloop_jax.tables import Tables, largest_divisor, leading
+from tabloop_jax.tables import (
+    LABEL_DTYPES,
+    Tables,
+    has_label,
+    largest_divisor,
+    leading,
+    no_label,
+    task_of,
+)
 
 GROUP_OFFSETS = (1, 2, 4)
-NO_LABEL = -1
-_PART_CELLS = 2**18
+_PART_CELLS = (2**16, 2**18)  # A recomputed part has `remat_cells` cells, within these bounds.
 
 Indices = Int[Array, "M ..."] | Int[np.ndarray, "M ..."]
 
@@ -40,14 +47,17 @@ def _map_parts(function: Callable[[Array], Array], x: Array, axis: int, parts: i
 
 
 class LabelEmbedding(nn.Module):
-    """A linear map of the one-hot label, and zero for a row that has none."""
+    """A linear map of the one-hot class or of the target, and zero for a row that has no label."""
 
     width: int
 
     @nn.compact
-    def __call__(self, labels: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-        embedded = Linear(self.width, name="linear")(jax.nn.one_hot(labels, MAX_CLASSES))
-        return jnp.where(labels[..., None] == NO_LABEL, 0, embedded)
+    def __call__(self, labels: Real[Array, "B T"]) -> Float[Array, "B T D"]:
+        if task_of(labels) == REGRESSION:
+            value = jnp.nan_to_num(labels)[..., None]
+        else:
+            value = jax.nn.one_hot(labels, MAX_CLASSES)
+        return jnp.where(has_label(labels)[..., None], Linear(self.width, name="linear")(value), 0)
 
 
 class Encoder(nn.Module):
@@ -61,7 +71,8 @@ class Encoder(nn.Module):
         _, rows, columns = tables.x.shape
         x = jnp.where(leading(tables.n_rows, rows)[..., None], tables.x, 0)
         read = jax.vmap(lambda x, n: x.T[group_columns(jnp.arange(columns), n)].swapaxes(1, 2))
-        labels = jnp.where(tables.is_context, tables.y, NO_LABEL)
+        y = tables.y.astype(LABEL_DTYPES[self.config.task])
+        labels = jnp.where(tables.is_context, y, no_label(y))
         groups, compute = read(x, tables.n_columns), self.compute
         if rows > compute.remat_rows or tables.x.size > compute.remat_cells:
             return self.add_labels(self._encode_in_parts(groups, labels, tables), labels)
@@ -70,11 +81,12 @@ class Encoder(nn.Module):
 
     @nn.nowrap
     def _encode_in_parts(
-        self, groups: Float[Array, "B M T 3"], labels: Int[Array, "B T"], tables: Tables
+        self, groups: Float[Array, "B M T 3"], labels: Real[Array, "B T"], tables: Tables
     ) -> Float[Array, "B T D"]:
         """A few columns at a time, then a few rows. Backprop keeps the cells between them alone."""
         stage = functools.partial(apply, self.clone(), self.variables["params"])
-        parts = max(2, math.ceil(tables.x.size / _PART_CELLS))
+        cells = np.clip(self.compute.remat_cells, *_PART_CELLS)
+        parts = max(2, math.ceil(tables.x.size / cells))
 
         def columns(part: Array) -> Array:
             return stage(part, labels, tables.n_context, method="encode_columns")[0]
@@ -93,7 +105,7 @@ class Encoder(nn.Module):
     def encode_columns(
         self,
         groups: Float[Array, "B M T 3"],
-        labels: Int[Array, "B T"],
+        labels: Real[Array, "B T"],
         context: Int[Array, " B"] | list[KeysValues],
     ) -> tuple[Float[Array, "B M T D"], list[KeysValues]]:
         """Within each column, inducing vectors summarise the context, and every cell reads them.
@@ -141,6 +153,6 @@ class Encoder(nn.Module):
 
     @nn.compact
     def add_labels(
-        self, rows: Float[Array, "B T D"], labels: Int[Array, "B T"]
+        self, rows: Float[Array, "B T D"], labels: Real[Array, "B T"]
     ) -> Float[Array, "B T D"]:
         return rows + LabelEmbedding(self.config.icl_width, name="row_labels")(labels)

@@ -1,6 +1,7 @@
 """The whole network: encode a table once, loop over the tied blocks, and decode."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tabloop_jax.config import MAX_CLASSES, ComputeConfig, ModelConfig
+from tabloop_jax.config import ComputeConfig, ModelConfig
+from tabloop_jax.errors import TabLoopError
+from tabloop_jax.model import feedback
+from tabloop_jax.model.attention import Peers
 from tabloop_jax.model.block import Block, KeysValues
 from tabloop_jax.model.encoders import Encoder
 from tabloop_jax.model.initial import initial_values
@@ -30,14 +34,15 @@ class Readout(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """g of Eq. 3: a norm and an MLP, whose logits are float32."""
+    """g of Eq. 3: a norm and an MLP, whose logits, or quantiles, are float32."""
 
+    outputs: int
     dtype: str
 
     @nn.compact
     def __call__(self, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
         hidden = Linear(2 * state.shape[-1], self.dtype, name="hidden")
-        return Linear(MAX_CLASSES, name="output")(
+        return Linear(self.outputs, name="output")(
             gelu(hidden(LayerNorm(self.dtype, name="norm")(state)))
         )
 
@@ -55,6 +60,7 @@ class TabLoop:
     compute: ComputeConfig = field(default_factory=ComputeConfig)
     # A bound on `n_context`, if one is known: later rows then get no keys or values.
     max_context: int | None = None
+    min_context: int = 0  # Likewise: earlier rows then get no feedback.
 
     @property
     def encoder(self) -> Encoder:
@@ -68,7 +74,11 @@ class TabLoop:
 
     @property
     def decoder(self) -> Decoder:
-        return Decoder(self.compute.dtype)
+        return Decoder(self.config.outputs, self.compute.dtype)
+
+    @property
+    def compressor(self) -> feedback.Compress:
+        return feedback.Compress(self.config.feedback, self.compute.dtype)
 
     @functools.cached_property
     def shapes(self) -> Params:
@@ -82,19 +92,22 @@ class TabLoop:
             key, state = jax.random.key(0), jnp.zeros((1, 1, width))
             keys = jax.random.split(key, self.config.icl_blocks)
             blocks = jax.vmap(lambda key: plain.block.init(key, state, tables.n_context))(keys)
-            carry = {"carry": jnp.zeros((2 * width, width))}
-            return {
+            params = {
                 "encoder": plain.encoder.init(key, tables)["params"],
                 "blocks": blocks["params"],
                 "decoder": plain.decoder.init(key, state)["params"],
-                **(carry if self.config.injection == "linear" else {}),
             }
+            if self.config.injection == "linear":
+                params["carry"] = jnp.zeros((2 * width, width))
+            if self.config.feedback != "none":
+                params["feedback"] = plain.compressor.init(key, state)["params"]
+            return params
 
         return jax.eval_shape(init, abstract_tables(1, 1, 1))
 
     def init(self, seed: int) -> Params:
         """Fresh float32 parameters."""
-        return initial_values(self.shapes, seed, self.config.zero_init)
+        return initial_values(self.shapes, seed, self.config)
 
     def encode(self, params: Params, tables: Tables) -> State:
         """X0: each row's vector, plus its label's embedding if it is in the context."""
@@ -116,14 +129,16 @@ class TabLoop:
         schedule: Schedule,
         tap: Callable[[State], Any] = lambda state: None,
         cache: KeysValues | None = None,
+        peers: Peers | None = None,
     ) -> Run:
         """Advances the state through a schedule, keeping each application's keys and values.
 
-        With a `cache` of those, one for each block, the state holds queries alone.
+        With a `cache` of those, one for each block, the state holds queries alone, or with `peers`
+        queries and their feedback.
         """
 
         def apply_block(block: tuple[Params, KeysValues | None], state: State) -> tuple[State, Any]:
-            return apply(self.block, block[0], state, n_context, block[1])
+            return apply(self.block, block[0], state, n_context, block[1], peers)
 
         recompute = self.compute.remat_loops or state.shape[1] > self.compute.remat_rows
         return run_blocks(
@@ -137,9 +152,40 @@ class TabLoop:
             roll_blocks=recompute,
         )
 
+    def compress(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
+        """The feedback tokens of these states."""
+        return apply(self.compressor, params["feedback"], state)
+
+    def passes(
+        self, params: Params, x0: State, n_context: Int[Array, " B"], count: int, group: int = 1
+    ) -> list[State]:
+        """Latent chain-of-thought's state after each pass. Only the first runs the context."""
+        first, start = self.run(params, x0, x0, n_context, Schedule.loops(1)), self.min_context
+        cache = jax.tree.map(lambda *x: jnp.concatenate(x), *first.kept)
+
+        def blocks(tokens: State, peers: Peers) -> State:
+            options: dict[str, Any] = {"cache": cache, "peers": peers}
+            return self.run(params, tokens, tokens, n_context, Schedule.loops(1), **options).state
+
+        compress = functools.partial(self.compress, params)
+        states = feedback.rounds(blocks, compress, x0[:, start:], first.state[:, start:], group)
+        return [first.state.at[:, start:].set(s) for s in itertools.islice(states, count)]
+
+    def in_context(
+        self, params: Params, x0: State, n_context: Int[Array, " B"], group: int = 1
+    ) -> State:
+        """The state after the model's own depth. `group` queries share their feedback."""
+        if self.config.feeds_back:
+            return self.passes(params, x0, n_context, self.config.loops, group)[-1]
+        return self.run(params, x0, x0, n_context, Schedule.loops(self.config.loops)).state
+
+    def refine(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
+        """The ablation that keeps feedback's MLP, without recurrence. Other models skip it."""
+        return state + self.compress(params, state) if self.config.feedback == "head" else state
+
     def decode(self, params: Params, state: Float[Array, "*rows D"]) -> Float[Array, "*rows C"]:
         """The logits of Eq. 3. One decoder serves every depth."""
-        return apply(self.decoder, params["decoder"], state)
+        return apply(self.decoder, params["decoder"], self.refine(params, state))
 
     def logits(
         self, params: Params, tables: Tables, schedule: Schedule | None = None
@@ -160,4 +206,9 @@ class TabLoop:
     ) -> Run:
         x0 = self.encode(params, tables)
         schedule = Schedule.loops(self.config.loops) if schedule is None else schedule
-        return self.run(params, x0, x0, tables.n_context, schedule, tap)
+        if not self.config.feeds_back:
+            return self.run(params, x0, x0, tables.n_context, schedule, tap)
+        if schedule.block is not None or schedule.active is not None:
+            raise TabLoopError("a model with feedback runs a fixed count of whole loops")
+        states = self.passes(params, x0, tables.n_context, jnp.size(schedule.inject))
+        return Run(states[-1], jax.vmap(tap)(jnp.stack(states)), None)

@@ -2,22 +2,38 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
-from tabloop_jax.config import MAX_CLASSES
+from tabloop_jax.config import MAX_CLASSES, REGRESSION
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.kernels import take
 from tabloop_jax.prior.padded import Axis, Signal
+from tabloop_jax.tables import task_of
 
 TREES = 25
 LEVELS = 6
 CANDIDATES = 16  # Random features that each level may split on.
 
 
+def label_sums(
+    y: Real[Array, " rows"], weight: Float[Array, "rows n"], group: Int[Array, " rows"], groups: int
+) -> tuple[Float[Array, "groups C n"], Float[Array, "groups n"]]:
+    """Each group's weighted sum of one-hot classes or of targets, and its weight.
+
+    Weights are small integers and targets are put on a grid, so the sums are exact in any order.
+    """
+    if task_of(y) == REGRESSION:
+        sums = jax.ops.segment_sum(weight * jnp.round(32 * y[:, None]) / 32, group, groups)
+        return sums[:, None], jax.ops.segment_sum(weight, group, groups)
+    counts = jax.ops.segment_sum(weight, group * MAX_CLASSES + y, groups * MAX_CLASSES)
+    counts = counts.reshape(groups, MAX_CLASSES, -1)
+    return counts, sum(jnp.unstack(counts, axis=1), jnp.zeros(()))
+
+
 def best_splits(
     draws: Draws,
     x: Float[Array, "rows candidates"],
-    y: Int[Array, " rows"],
+    y: Real[Array, " rows"],
     weight: Float[Array, " rows"],
     node: Int[Array, " rows"],
 ) -> Bool[Array, " rows"]:
@@ -28,13 +44,9 @@ def best_splits(
     thresholds = draws.untagged("thresholds", nodes, candidates).linear(low, high)
     right = jnp.where(x > take(thresholds, node), weight[:, None], 0)
 
-    # The counts are small integers, so their sums are exact in any order.
-    segment, segments = in_bag * MAX_CLASSES + y, nodes * MAX_CLASSES
-    total = jax.ops.segment_sum(weight, segment, segments).reshape(nodes, MAX_CLASSES, 1)
-    on_right = jax.ops.segment_sum(right, segment, segments)
-    on_right = on_right.reshape(nodes, MAX_CLASSES, candidates)
-    sides = (jnp.unstack(side, axis=1) for side in (on_right, total - on_right))
-    purity = sum(sum(count**2 for count in side) / sum(side) for side in sides)
+    whole, on_right = (label_sums(y, w, in_bag, nodes) for w in (weight[:, None], right))
+    sides = (on_right, jax.tree.map(jnp.subtract, whole, on_right))
+    purity = sum(sum(part**2 for part in jnp.unstack(sums, axis=1)) / n for sums, n in sides)
     purity = jnp.nan_to_num(purity, nan=-1)  # An empty side is no split.
     best = jnp.argmax(purity, axis=1)
     threshold = jnp.where(purity.max(axis=1) > 0, thresholds[jnp.arange(nodes), best], jnp.inf)
@@ -42,9 +54,9 @@ def best_splits(
 
 
 def tree_predictions(
-    draws: Draws, x: Signal, y: Int[Array, " rows"], rows: Axis, features: Axis
+    draws: Draws, x: Signal, y: Real[Array, " rows"], rows: Axis, features: Axis
 ) -> tuple[Float[Array, "rows C"], Bool[Array, " rows"]]:
-    """One tree's class shares for every row, and which rows its bootstrap left out."""
+    """One tree's class shares, or mean target, for every row, and the rows that it left out."""
     drawn = draws.pick("bootstrap", rows.size, rows.padded)
     weight = jax.ops.segment_sum(rows.live.astype(jnp.float32), drawn, rows.padded)
 
@@ -54,13 +66,12 @@ def tree_predictions(
         return 2 * node + best_splits(own, take(x, candidates).T, y, weight, node)
 
     leaf = jax.lax.fori_loop(0, LEVELS, grow, jnp.zeros(rows.padded, jnp.int32))
-    counts = jnp.zeros((2**LEVELS, MAX_CLASSES)).at[leaf, y].add(weight)
-    shares = counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1)
-    return take(shares, leaf), rows.live & (weight == 0)
+    sums, size = label_sums(y, weight[:, None], leaf, 2**LEVELS)
+    return take(sums[..., 0] / jnp.maximum(size, 1), leaf), rows.live & (weight == 0)
 
 
 def is_predictable(
-    draws: Draws, x: Signal, y: Int[Array, " rows"], rows: Axis, features: Axis
+    draws: Draws, x: Signal, y: Real[Array, " rows"], rows: Axis, features: Axis
 ) -> Bool[Array, ""]:
     """Whether out-of-bag predictions beat the label mean, by a one-sided test at 5%."""
     shares, left_out = jax.vmap(lambda i: tree_predictions(draws.fold(i), x, y, rows, features))(
@@ -68,7 +79,7 @@ def is_predictable(
     )
     votes = jnp.maximum(left_out.sum(axis=0), 1)
     predicted = jnp.where(left_out[..., None], shares, 0).sum(axis=0).T / votes
-    truth = jax.nn.one_hot(y, MAX_CLASSES, axis=0)
+    truth = y[None] if task_of(y) == REGRESSION else jax.nn.one_hot(y, MAX_CLASSES, axis=0)
     gain = ((truth - rows.mean(truth)) ** 2 - (truth - predicted) ** 2).sum(axis=0)
     mean = rows.mean(gain)
     return (mean > 1.645 * jnp.sqrt(rows.mean((gain - mean) ** 2) / rows.size))[0]

@@ -28,11 +28,14 @@ class Lanes:
 
     @classmethod
     def for_platform(cls, platform: str, rows: int) -> "Lanes":
-        """One lane on a CPU. A GPU's take about 5 GB at full size, and a TPU's half of that."""
+        """One lane on a CPU. At full size a GPU's take about a tenth of its memory."""
         if platform == "cpu":
             return cls()
-        all_rows = 2**18 if platform == "tpu" else 2**19  # A v5e chip has only 16 GiB.
-        count = min(512, max(4, all_rows // rows))
+        if platform == "tpu":
+            count = min(512, max(4, 2**18 // rows))  # A v5e chip has only 16 GiB.
+        else:
+            memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**34)
+            count = min(2048, max(4, 2 ** (memory.bit_length() - 17) // rows))
         return cls(count, max(1, count // 8), tile=32)
 
 

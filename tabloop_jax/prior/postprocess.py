@@ -4,19 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
-from tabloop_jax.config import MAX_CLASSES
+from tabloop_jax.config import MAX_CLASSES, REGRESSION
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.forest import is_predictable
 from tabloop_jax.prior.padded import Axis, Signal
+from tabloop_jax.tables import task_of
 
 ROW_ORDERS = 10
 
 
 class Finished(NamedTuple):
     x: Float[Array, "rows features"]
-    y: Int[Array, " rows"]
+    y: Real[Array, " rows"]
     n_columns: Int[Array, ""]
     accepted: Bool[Array, ""]
 
@@ -75,7 +76,7 @@ def covering_order(
 def finish(
     draws: Draws,
     x: Signal,
-    y: Int[Array, " rows"],
+    y: Real[Array, " rows"],
     rows: Axis,
     features: Axis,
     n_context: Array,
@@ -84,10 +85,15 @@ def finish(
     x = features.keep_first(rows.keep(scale(clamp_outliers(x, rows), rows)))
     is_finite = jnp.all(jnp.isfinite(x))
     x, features = shuffle_varying(draws, x, rows, features)
-    y = rows.keep(draws.permutation("labels", classes, MAX_CLASSES)[y])
-    order, covered = covering_order(draws, y, rows, n_context)
+    if task_of(y) == REGRESSION:
+        low, high = rows.extremes(clamped := clamp_outliers(y[None], rows))
+        y, order = rows.keep(scale(clamped, rows))[0], jnp.arange(rows.padded)
+        is_usable = jnp.all(jnp.isfinite(y)) & (low < high)[0, 0]
+    else:
+        y = rows.keep(draws.permutation("labels", classes, MAX_CLASSES)[y])
+        order, is_usable = covering_order(draws, y, rows, n_context)
     accepted = jax.lax.cond(
-        is_finite & (features.size > 0) & covered,
+        is_finite & (features.size > 0) & is_usable,
         lambda: is_predictable(draws["forest"], x, y, rows, features),
         lambda: False,
     )

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from tabloop_jax.config import PriorConfig
+from tabloop_jax import compiling
+from tabloop_jax.config import CLASSIFICATION, REGRESSION, PriorConfig
 from tabloop_jax.prior import graph, postprocess
 from tabloop_jax.prior.draws import Draws
 from tabloop_jax.prior.kernels import take
@@ -18,7 +19,7 @@ from tabloop_jax.prior.machine import UNUSED, Lanes, Task, each, put, run_tasks
 from tabloop_jax.prior.operations import Frame, Operation, Structure, operations
 from tabloop_jax.prior.padded import Axis
 from tabloop_jax.prior.program import Instruction, Memory, Op, write_program
-from tabloop_jax.tables import Tables
+from tabloop_jax.tables import LABEL_DTYPES, Tables
 
 
 class Shape(NamedTuple):
@@ -45,22 +46,25 @@ def draw_shape(rng: np.random.Generator, config: PriorConfig) -> Shape:
     return Shape(rows, context, round(rng.uniform(config.min_columns, config.column_cap(rows))))
 
 
-@functools.partial(jax.jit, static_argnames=("config", "rows", "lanes"))
-def sample_tables(
+def draw_tables(
     key: Array,
     request: Request,
     config: PriorConfig,
     rows: int,
     lanes: Lanes | None = None,
+    task: str = CLASSIFICATION,
 ) -> Tables:
     """Makes the requested tables, padded to `rows` rows and `config.max_columns` columns.
 
     A table has fewer columns than requested where some came out constant. Entries with zero rows
-    must come last; they cost nothing and give empty tables.
+    must come last; they cost nothing and give empty tables. `sample_tables` jits this.
     """
     lanes = lanes or Lanes.for_platform(jax.default_backend(), rows)
     request = jax.tree.map(jnp.asarray, request)
-    return _Sampler(Draws.from_key(key), request, config, rows, lanes).run()
+    return _Sampler(Draws.from_key(key), request, config, rows, lanes, task).run()
+
+
+sample_tables = compiling.jit(draw_tables, static_argnames=("config", "rows", "lanes", "task"))
 
 
 class _Plan(NamedTuple):
@@ -93,6 +97,7 @@ class _Sampler:
     config: PriorConfig
     rows: int
     lanes: Lanes
+    label_kind: str  # Classification or regression.
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
@@ -120,7 +125,7 @@ class _Sampler:
             next_table=jnp.asarray(count),
             result=Tables(
                 x=jnp.zeros((n, self.rows, self.config.max_columns), jnp.float32),
-                y=jnp.zeros((n, self.rows), jnp.int32),
+                y=jnp.zeros((n, self.rows), LABEL_DTYPES[self.label_kind]),
                 n_rows=self.request.rows,
                 n_context=self.request.context,
                 n_columns=jnp.zeros(n, jnp.int32),
@@ -152,7 +157,9 @@ class _Sampler:
         return self.draws.fold(self.request.number[table])
 
     def _classes(self, table: Array) -> Array:
-        """The class count, which a retry keeps."""
+        """The class count, which a retry keeps. With none, the label is a numeric column."""
+        if self.label_kind == REGRESSION:
+            return jnp.asarray(0)
         return self._table_draws(table).untagged("classes").integer(2, self.config.max_classes)
 
     def _draw_plan(self, table: Array, attempt: Array) -> tuple[_Plan, Array]:
@@ -227,7 +234,7 @@ class _Sampler:
             return postprocess.finish(
                 Draws(*plan.state)["finish"],
                 x=raw[1:],
-                y=raw[0].astype(jnp.int32),
+                y=raw[0].astype(state.result.y.dtype),
                 rows=Axis(self.request.rows[table], self.rows),
                 features=self._features(table),
                 n_context=self.request.context[table],

@@ -3,7 +3,7 @@
 XLA's own count will not do: it includes padding, and counts the body of a scan once.
 """
 
-from tabloop_jax.config import MAX_CLASSES, DepthConfig, ModelConfig
+from tabloop_jax.config import DepthConfig, ModelConfig
 from tabloop_jax.model.block import QASSMAX_HIDDEN
 from tabloop_jax.model.encoders import GROUP_OFFSETS
 from tabloop_jax.prior import Shape
@@ -35,8 +35,19 @@ def loop_flops(config: ModelConfig, shape: Shape) -> int:
     return config.icl_blocks * application
 
 
+def feedback_flops(config: ModelConfig, shape: Shape, passes: int) -> int:
+    """Every pass of latent chain-of-thought. After the first, only queries and feedback run."""
+    width, queries, total = config.icl_width, shape.rows - shape.context, loop_flops(config, shape)
+    for size in range(2, passes + 1):
+        tokens = size * queries
+        own = block_flops(tokens, 0, width, config.ffn_factor) + 4 * tokens * width**2
+        attention = 4 * tokens * width * (shape.context + size + QASSMAX_HIDDEN)
+        total += config.icl_blocks * (own + attention) + 4 * queries * width**2
+    return total
+
+
 def decoder_flops(config: ModelConfig, shape: Shape) -> int:
-    return 4 * config.icl_width * (config.icl_width + MAX_CLASSES) * shape.rows
+    return 4 * config.icl_width * (config.icl_width + config.outputs) * shape.rows
 
 
 def training_flops(config: ModelConfig, depth: DepthConfig, shape: Shape, k: int) -> int:
@@ -44,4 +55,6 @@ def training_flops(config: ModelConfig, depth: DepthConfig, shape: Shape, k: int
     loops = k + depth.extra_loops
     passes = loops + 2 * min(loops, depth.backprop_loops)
     shared = encoder_flops(config, shape) + decoder_flops(config, shape)
+    if config.feeds_back:
+        return 3 * (shared + feedback_flops(config, shape, k))
     return 3 * shared + passes * loop_flops(config, shape)

@@ -1,4 +1,4 @@
-"""Log loss by loop count on a fixed set of prior tables, which no training run draws."""
+"""The loss by loop count on a fixed set of prior tables, which no training run draws."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,21 +9,22 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from tabloop_jax.config import TrainConfig
+from tabloop_jax.config import CLASSIFICATION, REGRESSION, TrainConfig
 from tabloop_jax.model import Params, Schedule, TabLoop
 from tabloop_jax.model.network import Readout
-from tabloop_jax.tables import Tables, abstract_tables
+from tabloop_jax.tables import Tables, abstract_tables, task_of
 from tabloop_jax.train.batching import MicroBatch, independent_tables
-from tabloop_jax.train.losses import cross_entropy
+from tabloop_jax.train.losses import SUPERVISED
 from tabloop_jax.train.mesh import AXIS, SPLIT, WHOLE, Compiler, sharded
 from tabloop_jax.train.sources import PriorSource, stream_key
 from tabloop_jax.train.step import training_model
 
 SEED, STAGE = 0, 0  # Training stages count from 1.
+METRICS = {CLASSIFICATION: "heldout_log_loss", REGRESSION: "heldout_pinball"}
 
 
-def log_losses(readout: Readout, tables: Tables) -> Float[Array, "B loops"]:
-    return jax.vmap(cross_entropy, (0, None), 1)(readout.logits, tables)
+def losses(readout: Readout, tables: Tables) -> Float[Array, "B loops"]:
+    return jax.vmap(SUPERVISED[task_of(tables.y)], (0, None), 1)(readout.logits, tables)
 
 
 class Heldout:
@@ -37,7 +38,7 @@ class Heldout:
         config: TrainConfig,
         mesh: Mesh,
         compiler: Compiler,
-        measure: Callable[[Readout, Tables], Float[Array, "B loops ..."]] = log_losses,
+        measure: Callable[[Readout, Tables], Float[Array, "B loops ..."]] = losses,
     ) -> None:
         self.config, self.mesh, self.compiler, self.measure = config, mesh, compiler, measure
         self.source = PriorSource(config, mesh, compiler, stream_key(SEED, STAGE))
@@ -56,9 +57,8 @@ class Heldout:
 
         def trace() -> jax.stages.Traced:
             jitted = sharded(score, self.mesh, (WHOLE, SPLIT), WHOLE)
-            return jitted.trace(
-                TabLoop(self.config.model).shapes, abstract_tables(*batch.padded_shape)
-            )
+            tables = abstract_tables(*batch.padded_shape, self.config.model.task)
+            return jitted.trace(TabLoop(self.config.model).shapes, tables)
 
         self.source.prepare(batch)
         return self.compiler.request((self.measure, loops, batch.padded_shape), trace)
@@ -73,6 +73,6 @@ class Heldout:
         is_real = [slot.shape.rows > 0 for batch in self.batches for slot in batch.slots]
         return np.concatenate(values, dtype=np.float64)[is_real]
 
-    def log_loss(self, params: Params) -> dict[str, float]:
+    def mean(self, params: Params) -> dict[str, float]:
         """The mean over tables, for each loop count."""
         return {str(k): float(x) for k, x in enumerate(self.by_table(params).mean(axis=0), start=1)}

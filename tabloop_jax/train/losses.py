@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from tabloop_jax.config import DepthConfig
+from tabloop_jax.config import CLASSIFICATION, REGRESSION, DepthConfig
 from tabloop_jax.model import Params, Schedule, TabLoop
 from tabloop_jax.model.loop import State
-from tabloop_jax.tables import Tables
+from tabloop_jax.tables import LEVELS, Tables
 
 
 class Losses(NamedTuple):
     """Each table's objective, and its two terms."""
 
     loss: Float[Array, " B"]
-    cross_entropy: Float[Array, " B"]
+    supervised: Float[Array, " B"]
     consistency: Float[Array, " B"]
 
 
@@ -30,6 +30,15 @@ def cross_entropy(logits: Float[Array, "B T C"], tables: Tables) -> Float[Array,
     labels = jnp.where(tables.is_query, tables.y, 0)
     per_row = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return query_mean(per_row, tables.is_query)
+
+
+def pinball(quantiles: Float[Array, "B T C"], tables: Tables) -> Float[Array, " B"]:
+    """The mean over levels a of max(a e, (a - 1) e), where e is the target less the quantile."""
+    error = jnp.where(tables.is_query, tables.y, 0)[..., None] - quantiles
+    return query_mean((error * (LEVELS - (error < 0))).mean(axis=-1), tables.is_query)
+
+
+SUPERVISED = {CLASSIFICATION: cross_entropy, REGRESSION: pinball}
 
 
 def latent_consistency(
@@ -69,10 +78,13 @@ def truncated_loops(
 def objective(
     model: TabLoop, params: Params, tables: Tables, k: Int[Array, ""], depth: DepthConfig
 ) -> Losses:
-    """The cross-entropy after `k` loops, plus the weighted consistency of one more."""
+    """The task's loss after `k` loops, plus the weighted consistency of one more."""
     x0 = model.encode(params, tables)
-    state = truncated_loops(model, params, x0, tables.n_context, k, depth)
-    supervised = cross_entropy(model.decode(params, state), tables)
+    if model.config.feeds_back:
+        state = model.in_context(params, x0, tables.n_context)
+    else:
+        state = truncated_loops(model, params, x0, tables.n_context, k, depth)
+    supervised = SUPERVISED[model.config.task](model.decode(params, state), tables)
     consistency = jnp.zeros_like(supervised)
     if depth.extra_loops:
         after = model.run(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tabloop_jax import compiling
 from tabloop_jax.runtime import usable_cores
 
 AXIS = "data"
@@ -23,7 +24,9 @@ def sharded(function: Callable, mesh: Mesh, inputs: Any, outputs: Any, **jit_opt
     """Jits `function` under `shard_map`. Devices communicate only where it says so."""
     mapped = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (inputs, outputs))
-    return jax.jit(mapped, in_shardings=shardings[0], out_shardings=shardings[1], **jit_options)
+    return compiling.jit(
+        mapped, in_shardings=shardings[0], out_shardings=shardings[1], **jit_options
+    )
 
 
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:

@@ -18,6 +18,8 @@ MUON_PARAMETERS = (
     "ffn/hidden/kernel",
     "ffn/output/kernel",
     "decoder/hidden/kernel",
+    "mlp/hidden/kernel",
+    "mlp/output/kernel",
 )
 _STATE_FIELDS = ("trace", "count", "mu", "nu")  # Muon's momentum, and AdamW's state.
 

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from tabloop_jax.config import TrainConfig
 from tabloop_jax.data.saved_tables import table_stream
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.prior import Lanes, Request, Shape, sample_tables
+from tabloop_jax.prior import Lanes, Request, Shape, draw_tables
 from tabloop_jax.tables import Tables, stack
 from tabloop_jax.train.batching import MicroBatch, Slot, draw_slots, tables_per_device
 from tabloop_jax.train.mesh import SPLIT, WHOLE, Compiler, place, sharded
@@ -53,12 +53,12 @@ class PriorSource:
     def prepare(self, batch: MicroBatch) -> Future:
         def trace() -> jax.stages.Traced:
             def sample(key: Array, request: Request) -> Tables:
-                return sample_tables(key, request, self.config.prior, batch.rows, lanes)
+                return draw_tables(key, request, self.config.prior, batch.rows, lanes, task)
 
             jitted = sharded(sample, self.mesh, (WHOLE, SPLIT), SPLIT)
             return jitted.trace(*jax.eval_shape(lambda: (self.key, self._request([batch]))))
 
-        lanes = self._lanes(batch.rows)
+        lanes, task = self._lanes(batch.rows), self.config.model.task
         return self.compiler.request(("prior", batch.rows), trace)
 
     def load(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Tables]]:
@@ -108,7 +108,9 @@ class SavedSource:
     def __init__(self, config: TrainConfig, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         seed = int(np.random.default_rng([config.seed, config.stage]).integers(2**31))
-        self.tables, (rows, columns) = table_stream(Path(config.saved_tables), seed)
+        self.tables, (rows, columns) = table_stream(
+            Path(config.saved_tables), seed, config.model.task
+        )
         for name, size in (("max_rows", rows), ("max_columns", columns)):
             if size > getattr(config.prior, name):
                 raise TabLoopError(f"{config.saved_tables} needs prior.{name} to be {size} or more")

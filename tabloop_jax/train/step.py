@@ -48,7 +48,8 @@ def training_model(config: TrainConfig, rows: int) -> TabLoop:
     """The model for tables padded to `rows`, told how long the prior's contexts can be."""
     tile = 128 if rows >= 1024 else 8  # Fused kernels take keys in tiles of 128.
     bound = min(rows, tile * math.ceil(config.prior.max_context * rows / tile))
-    return TabLoop(config.model, config.compute, None if config.saved_tables else bound)
+    least = int(config.prior.min_context * config.prior.min_rows)
+    return TabLoop(config.model, config.compute, *(() if config.saved_tables else (bound, least)))
 
 
 def initial_state(config: TrainConfig, params: Params) -> TrainState:
@@ -126,7 +127,7 @@ class Stepper:
         def trace() -> jax.stages.Traced:
             function, inputs = functools.partial(accumulate, config), (WHOLE, SPLIT, SPLIT, SPLIT)
             jitted = sharded(function, self.mesh, inputs, SPLIT, donate_argnums=1)
-            tables = abstract_tables(*batch.padded_shape)
+            tables = abstract_tables(*batch.padded_shape, config.model.task)
             return jitted.trace(self._state.params, self._abstract_totals, tables, tables.n_rows)
 
         return self.compiler.request(("gradients", batch.padded_shape, config.compute), trace)

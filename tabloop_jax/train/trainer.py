@@ -23,7 +23,8 @@ from tabloop_jax.model import Params, TabLoop
 from tabloop_jax.train import balance, batching, workdir
 from tabloop_jax.train.batching import MicroBatch
 from tabloop_jax.train.flops import training_flops
-from tabloop_jax.train.heldout import Heldout
+from tabloop_jax.train.heldout import METRICS, Heldout
+from tabloop_jax.train.losses import SUPERVISED
 from tabloop_jax.train.mesh import WHOLE, Compiler, data_mesh, place
 from tabloop_jax.train.optimizer import export_state, import_state
 from tabloop_jax.train.recorder import Recorder
@@ -111,15 +112,22 @@ def _check_job(config: TrainConfig, mesh: Mesh) -> None:
 
 
 def inherited_weights(config: TrainConfig) -> Params:
-    """The weights that `config.init_from` hands to this stage."""
+    """The weights that `config.init_from` hands on. A new task gets new labels and a new head."""
     path = locate(config.init_from)
     if not path.exists():
         raise TabLoopError(f"init_from: there is no folder or model file {path}")
     before = _finished(path) if path.is_dir() else load_weights(path)
     for name, old, new in differences(before.config, config.model, "model"):
-        if name not in ("model.loops", "model.zero_init"):
+        if name not in ("model.loops", "model.zero_init", "model.task"):
             raise TabLoopError(f"init_from: {name} is {old!r} in {path} and {new!r} here")
-    return before.params
+    if before.config.task == config.model.task:
+        return before.params
+
+    def choose(path: tuple, old: Any, fresh: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return fresh if "_labels/" in name or name.startswith("decoder/output/") else old
+
+    return jax.tree.map_with_path(choose, before.params, TabLoop(config.model).init(config.seed))
 
 
 def _finished(path: Path) -> Weights:
@@ -175,7 +183,7 @@ class _Run:
                     self._log(step, self._line(metrics, rate * config.batch_size))
                     logged_step, logged_time = step, time.perf_counter()
                 if config.heldout_tables and self._is_due(step, config.heldout_every):
-                    self._log(step, {"heldout_log_loss": self.heldout.log_loss(state.params)})
+                    self._log(step, {METRICS[config.model.task]: self.heldout.mean(state.params)})
                 ends = step == config.steps or any(
                     cluster.anyone(should_pause(), interrupts.received())
                 )
@@ -254,7 +262,9 @@ class _Run:
             )
 
     def _line(self, metrics: StepMetrics, tables_per_second: float) -> dict[str, Any]:
-        terms = metrics.losses._asdict() if self.config.depth.extra_loops else {}
+        names = (SUPERVISED[self.config.model.task].__name__, "consistency")
+        terms = dict(zip(names, metrics.losses[1:], strict=True))
+        terms = terms if self.config.depth.extra_loops else {}
         return {
             "devices": self.mesh.size,
             "loss": float(metrics.losses.loss),

@@ -2,8 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tabloop_jax import TabLoopClassifier, cli, load_weights
+from tabloop_jax import TabLoopClassifier, TabLoopRegressor, cli, load_weights, weights
 from tabloop_jax.data.table_files import read_features, read_labelled
+from tabloop_jax.data.targets import guess_task
 from tests.helpers import DATA
 
 RNG = np.random.default_rng(0)
@@ -104,7 +105,7 @@ def test_parquet_beside_csv(tmp_path, expected):
         ("a,y\né,p\n".encode("utf-16"), "a\n1\n", "UTF-8"),
         ("a,y\n1,p\n2,q,extra\n3,p\n", "a\n1\n", "row 2 has a value in a column with no"),
         ("a;y\n999;p\n1.200;q\n", "a\n1\n", "'1.200' could be decimal"),
-        (plain(TABLE[4:100].assign(y=TABLE["amount"])), plain(TABLE), "'y' looks continuous"),
+        (plain(TABLE.assign(y=TABLE["amount"]), na_rep="NA"), plain(TABLE), "'NA' in data row 4"),
     ],
     ids=range(12),
 )
@@ -128,7 +129,7 @@ def test_evaluate(tmp_path, capsys):
     assert not cli.main(
         ["evaluate", f"--data={tmp_path / 'table.csv'}", "--target=y", "--max-loops=4"]
     )
-    lines = capsys.readouterr().out.splitlines()[2:-1]
+    lines = capsys.readouterr().out.splitlines()[3:-1]
     assert [line[:11] for line in lines] == [
         *(f"Tab-Loop, {k}" for k in range(1, 5)),
         "gradient bo",
@@ -144,3 +145,54 @@ def test_export(tmp_path):
     np.testing.assert_array_equal(
         exported.params["encoder"]["cls"], original.params["encoder"]["cls"]
     )
+    assert not cli.main(
+        ["export", f"--checkpoint={output}", f"--output={tmp_path / 'h.safetensors'}", "--half"]
+    )
+    half = load_weights(tmp_path / "h.safetensors").params["encoder"]["cls"]
+    assert (
+        half.dtype == np.float32 and (half == original.params["encoder"]["cls"].astype("f2")).all()
+    )
+
+
+@pytest.mark.parametrize("style", ["plain", "european", "currency"])
+def test_a_numeric_target(tmp_path, capsys, style):
+    table = TABLE.drop(columns="y").fillna(0)
+    x, y = table.drop(columns="amount"), table["amount"]
+    model = TabLoopRegressor().fit(x[:100], y[:100])
+    files = map(STYLES[style], (table[:100], table[100:]))
+    assert not predict(tmp_path, *files, "--target=amount", "--quantiles=0.1,0.9")
+    output = pd.read_csv(tmp_path / "output.csv")
+    assert "task: regression" in capsys.readouterr().out
+    assert list(output) == ["amount", "amount_q0.1", "amount_q0.9"]
+    np.testing.assert_allclose(output, model.predict_with_quantiles(x[100:], [0.1, 0.9]), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("values", "task"),
+    [
+        ([0.5, 1.5] * 9, "classification"),
+        ([3, 5, 9] * 9, "classification"),
+        ([0, 1, 2], "classification"),
+        (list(range(1, 41)) * 3, "classification"),
+        ([f"{i:03}" for i in range(0, 200, 3)], "classification"),
+        ([120, 340, 95, 410], "regression"),
+        (list(range(18, 80)) * 9, "regression"),
+        ([i / 2 for i in range(12)] * 9, "regression"),
+        (["NA", "unknown", *range(5, 90)], "regression"),
+    ],
+)
+def test_the_task_is_judged_from_the_values(values, task):
+    assert guess_task(pd.Series(values).astype(str)) == task
+
+
+def test_the_task_can_be_overruled(tmp_path, capsys):
+    (data := tmp_path / "table.csv").write_text(plain(TABLE.assign(y=TABLE["count"] // 3)), "utf-8")
+    words = ["evaluate", f"--data={data}", "--max-loops=1", "--folds=2"]
+    assert not cli.main([*words, "--target=y", "--task=regression"])
+    task, _, header, ours, *_ = capsys.readouterr().out.splitlines()
+    assert task == "task: regression" and header.split()[0] == "r2" and float(ours.split()[3]) > 0.9
+    data.write_text(plain(TABLE.dropna()), "utf-8")
+    assert cli.main(
+        [*words, "--target=amount", f"--checkpoint={weights.BUNDLED['classification']}"]
+    )
+    assert "looks continuous" in capsys.readouterr().err

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_wine
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, mean_pinball_loss, roc_auc_score
 
-from tabloop_jax import TabLoopError
+from experiments.report import compare
+from tabloop_jax import TabLoopError, TabLoopRegressor
 from tabloop_jax.evaluation import suites, sweep
 
 X, Y = load_wine(return_X_y=True, as_frame=True)
@@ -128,3 +129,27 @@ def test_a_rerun_does_only_what_is_missing_or_changed(tmp_path):
 
     X.assign(target=Y, ash=0.0).to_parquet(data / "wine.parquet")
     assert len(run().scores) == 4 and len(calls) == 7
+
+
+def test_regression_is_scored_and_compared(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    X.rename(columns={"proline": "target"}).to_csv(data / "wine.csv", index=False)
+    assert suites.usual_task(str(data)) == "regression"
+    with pytest.raises(TabLoopError, match="looks continuous"):
+        suites.folder(str(data), 1, 100, 30)[0].load()
+    entries, model = suites.folder(str(data), 1, 100, 30, "regression"), TabLoopRegressor(n_loops=1)
+    methods = [sweep.checkpoint("ours", model, 1), *map(sweep.baseline, ("ridge", "forest"))]
+    scores, failures = sweep.evaluate(entries, methods, tmp_path / "cache")
+    _, x, y, ((train, test),) = entries[0].load()
+    model.fit(x.iloc[train], y[train])
+    levels = np.arange(1, 10) / 10
+    deciles = model.predict_quantiles(x.iloc[test], levels).T
+    pinball = np.mean(
+        [mean_pinball_loss(y[test], q, alpha=a) for q, a in zip(deciles, levels, strict=True)]
+    )
+    expected = [model.score(x.iloc[test], y[test]), pinball / y[test].std()]
+    assert failures.empty and list(scores.loc[0, ["r2", "pinball"]]) == pytest.approx(expected)
+    compare(scores, None, tmp_path)
+    summary = pd.read_csv(tmp_path / "summary.csv")
+    assert summary["elo"].argmax() == summary["r2"].argmax()
+    assert set(pd.read_csv(tmp_path / "pairs.csv")["metric"]) == {"r2"}

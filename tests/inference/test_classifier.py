@@ -206,7 +206,7 @@ def test_checkpoint_sources(tmp_path):
     path = tmp_path / "model.safetensors"
     with pytest.raises(TabLoopError, match=f"no checkpoint at {path}"):
         fit(checkpoint=path)
-    path.write_bytes(weights.BUNDLED.read_bytes()[:-9])
+    path.write_bytes(weights.BUNDLED["classification"].read_bytes()[:-9])
     with pytest.raises(TabLoopError, match="not a whole Tab-Loop model file"):
         fit(checkpoint=path)
     untied = dataclasses.replace(TINY, injection="none", loops=1)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabloop_jax import TabLoopClassifier, TabLoopError
-from tabloop_jax.inference.columns import ColumnEncoder
+from tabloop_jax.data.columns import ColumnEncoder
 from tests.inference.common import assert_equal, predict, table, valid
 
 X, Y = table()

@@ -72,3 +72,17 @@ def test_the_forest_decides_as_scikit_learns_does():
     decisions = np.array([(ours(*t), expected(*t)) for t in tables])
     assert 0.25 < decisions.mean() < 0.75 and decisions[-1].all()
     assert (decisions[:, 0] == decisions[:, 1]).mean() >= 0.9
+
+
+def test_a_numeric_target_is_clamped_and_scaled_and_must_be_predictable():
+    x, _ = table(0)
+    y = 50 + 7 * np.where(np.arange(250) == 9, 1000, x[:, 0] ** 2).astype(np.float32)
+    result = jax.device_get(finish(x, y))
+    inliers = np.delete(y, 9).astype(float)
+    clamped = y.clip(max=inliers.mean() + 4 * inliers.std(ddof=1))
+    assert result.accepted and not result.y[250:].any()
+    np.testing.assert_allclose(
+        result.y[:250], (clamped - clamped.mean()) / clamped.std(ddof=1), atol=1e-4
+    )
+    for bad in (table(1)[0][:, 0], 0 * y + 0.1, np.where(y > 1000, np.nan, y)):
+        assert not finish(x, bad).accepted

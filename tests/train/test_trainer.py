@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from scipy import stats
 
 from experiments.configs.smoke import SMOKE
 from tabloop_jax import ComputeConfig, TabLoop, TabLoopError, checkpoint, load_weights
@@ -26,6 +27,7 @@ from tabloop_jax.train.metrics import read_metrics
 from tabloop_jax.train.optimizer import import_state
 from tabloop_jax.train.sources import SavedSource
 from tabloop_jax.train.trainer import inherited_weights, train
+from tabloop_jax.weights import Weights
 from tests.helpers import DATA, TINY, assert_trees_close, random_table
 
 
@@ -279,10 +281,31 @@ def test_saved_tables_are_shuffled_each_epoch_and_checked(tmp_path):
     tables = [random_table(i, 10 + i, 5, 2) for i in range(9)]
     save_tables(tmp_path / "a.npz", tables[:4])
     save_tables(tmp_path / "b.npz", tables[4:])
-    stream, size = table_stream(tmp_path, seed=1)
+    stream, size = table_stream(tmp_path, 1, "classification")
     order = [len(stream[i].x) - 10 for i in range(18)]
     assert sorted(order[:9]) == sorted(order[9:]) == list(range(9)) and order[:9] != order[9:]
     assert size == (18, 2) and np.array_equal(stream[0].x, tables[order[0]].x)
     save_tables(tmp_path / "c.npz", [tables[0]._replace(y=tables[0].y + 10)])
     with pytest.raises(TabLoopError, match="table 0: labels"):
         load_tables(tmp_path / "c.npz")
+
+
+def test_a_regressor_with_feedback_starts_from_a_classifier_and_learns(config, tmp_path):
+    model = replace(config.model, injection="none", loops=2, feedback="mlp")
+    Weights(model, before := TabLoop(model).init(7)).save(tmp_path / "classifier.safetensors")
+    tables = [random_table(i, 24, 12, 1) for i in range(8)]
+    save_tables(tmp_path / "tables.npz", [t._replace(y=t.x[:, 0] / 4) for t in tables])
+    config = replace(
+        config,
+        model=replace(model, task="regression"),
+        depth=DepthConfig(min_loops=2, max_loops=2),
+        init_from=str(tmp_path / "classifier.safetensors"),
+        saved_tables=str(tmp_path / "tables.npz"),
+    )
+    assert_trees_close(inherited_weights(config)["blocks"], before["blocks"], 0)
+    run(config, tmp_path / "run")
+    levels = np.arange(1, 1000) / 1000
+    error = np.stack([t.x[12:] / 4 for t in tables]) - stats.norm.ppf(levels)
+    logged = losses(tmp_path / "run")
+    assert logged[1] == pytest.approx(np.maximum(levels * error, (levels - 1) * error).mean(), 1e-4)
+    assert logged[12] < logged[1] - 0.002

@@ -1,7 +1,7 @@
-"""The bundled classifier: about 135 minutes on 2 CPU cores, on short tables, then longer ones.
+"""A classifier without a GPU: about 135 minutes on 2 CPU cores, on short tables, then longer ones.
 
-    python -m experiments.launch --config=experiments/configs/bundled.py --curriculum \
-        --workdir=runs/bundled --export=classifier.safetensors
+    python -m experiments.launch --config=experiments/configs/cpu.py --curriculum \
+        --workdir=runs/cpu --export=classifier.safetensors
 """
 
 from dataclasses import replace
@@ -109,7 +109,8 @@ STAGE_4 = replace(
     checkpoint_every=10,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
+REGRESSION_STEPS = (1500, 400, 120, 20)  # From the classifier, by `init_from`.
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return of_stage(STAGES, variant)
+    return of_stage(STAGES, variant, REGRESSION_STEPS)

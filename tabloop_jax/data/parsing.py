@@ -55,6 +55,11 @@ def parse_dates(text: pd.Series, spelling: str) -> Values:
     return to_seconds(pd.to_datetime(text, format=spelling, errors="coerce", utc=True))
 
 
+def looks_like_date(text: str) -> bool:
+    """A date in any usual spelling, or a month such as 2024-03."""
+    return bool(_DATE_SHAPE.fullmatch(text) or re.fullmatch(r"\d{4}-\d\d", text))
+
+
 def date_spelling(text: pd.Series, name: object, preferred: str = ISO) -> str | None:
     """The one `strptime` format that reads every value, or None if these are not dates."""
     values = text.dropna().drop_duplicates()

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from pandas.api import types
 from sklearn.utils import check_array
 
+from tabloop_jax.data import parsing
+from tabloop_jax.data.parsing import Values
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.inference import parsing
-from tabloop_jax.inference.parsing import Values
 
 UNKNOWN = -1.0  # The code of a missing or unseen category.
 _IDENTIFIER_ROWS = 20  # From this many values on, text that never repeats is an identifier.

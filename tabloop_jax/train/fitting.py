@@ -1,0 +1,86 @@
+"""Fits weights to one dataset, with early stopping: fine-tuning, or training from scratch."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Float
+from tqdm import tqdm
+
+from tabloop_jax import compiling
+from tabloop_jax.config import FitConfig
+from tabloop_jax.model import Params
+
+# Of the parameters and a batch. Equal ones, such as frozen dataclasses, share their compilations.
+Loss = Callable[[Params, Any], Float[Array, ""]]
+
+_WARMUP_SHARE = 0.1
+_LEAST_GAIN = 1e-3  # As a share of the best validation loss so far.
+_DIRECTION = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+
+
+class Fitted(NamedTuple):
+    params: Params  # In host memory.
+    best_step: int  # Zero if nothing was gained, and `params` are the original ones.
+    losses: dict[int, float]  # On the validation data, by step.
+
+    def __str__(self) -> str:
+        before, best, steps = self.losses[0], self.losses[self.best_step], max(self.losses)
+        if not self.best_step:
+            return f"{steps} steps did not lower the held-out loss, so the weights are unchanged"
+        return f"the held-out loss fell from {before:.4f} to {best:.4f} by step {self.best_step}"
+
+
+def learning_rate(step: int, config: FitConfig) -> float:
+    """A linear warm-up, then a cosine down to zero. Steps count from one."""
+    warmup = _WARMUP_SHARE * config.steps
+    cosine = 0.5 + 0.5 * math.cos(math.pi * (step - 1 - warmup) / (config.steps - warmup))
+    return config.learning_rate * min(step / warmup, cosine)
+
+
+@functools.partial(compiling.jit, static_argnums=0, donate_argnums=(1, 2))
+def adamw_step(
+    loss: Loss, params: Params, state: Any, batch: Any, rate: ArrayLike, decay: ArrayLike
+) -> tuple[Params, Any]:
+    direction, state = _DIRECTION.update(jax.grad(loss)(params, batch), state)
+    return jax.tree.map(lambda p, d: p - rate * (d + decay * p), params, direction), state
+
+
+def fit_weights(
+    loss: Loss,
+    params: Params,
+    draw_batch: Callable[[np.random.Generator], Any],
+    validate: Callable[[Params], float],
+    config: FitConfig,
+    seed: int,
+    progress: bool = False,
+) -> Fitted:
+    """Returns the weights that validated best. Ones that are not finite never do."""
+    steps = grain.MapDataset.range(config.steps)
+    batches = steps.map(lambda step: draw_batch(np.random.default_rng([seed, step])))
+    ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    zeros = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_DIRECTION.init, params)
+    )
+    live, state = jax.device_put(jax.tree.map(np.array, (params, zeros)))
+    best = Fitted(params, 0, losses := {0: validate(live)})
+    with tqdm(desc="training", total=config.steps, leave=False, disable=not progress) as bar:
+        for step, batch in enumerate(batches.to_iter_dataset(ahead), start=1):
+            rates = learning_rate(step, config), config.weight_decay
+            # Waiting for the step before keeps the bar true, and one batch queued at most.
+            live, state = adamw_step(loss, jax.block_until_ready(live), state, batch, *rates)
+            bar.update()
+            if step % config.validate_every and step < config.steps:
+                continue
+            losses[step] = validate(live)
+            if losses[step] < (1 - _LEAST_GAIN) * losses[best.best_step]:
+                best = Fitted(jax.tree.map(np.array, live), step, losses)
+            bar.set_postfix(held_out=losses[step], best=losses[best.best_step])
+            if step - best.best_step >= config.patience * config.validate_every:
+                break
+    return best

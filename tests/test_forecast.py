@@ -1,0 +1,101 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.image import imread
+
+from tabloop_jax import TabLoopError, TabLoopForecaster, cli
+from tabloop_jax.data.series import regular
+from tabloop_jax.data.table_files import read_series
+from tabloop_jax.forecast import baselines
+from tabloop_jax.forecast.windows import Series, errors
+
+DAYS = pd.date_range("2021-01-01", periods=207)
+WAVE = 5000 + 900 * np.sin(2 * np.pi * np.arange(207) / 7)
+TABLE = pd.DataFrame({"day": DAYS, "sales": WAVE.round(2)})[:200]
+
+
+@pytest.mark.filterwarnings("ignore:.*missing times")
+@given(
+    st.sampled_from(["15min", "h", "D", "B", "W", "MS", "ME", "QE", "YS", "BME"]),
+    st.sampled_from([None, "Europe/Paris"]),
+    st.integers(0, 999),
+)
+def test_shuffled_repeated_and_missing_times_return_to_their_grid(step, zone, seed):
+    rng, times = (
+        np.random.default_rng(seed),
+        pd.date_range("2001-03-01", periods=63, freq=step, tz=zone),
+    )
+    kept = np.array([0, 59, *rng.permutation(60)[:55]])
+    grid = regular(pd.DataFrame({"t": times[kept], "v": kept}), None, ahead=3)
+    assert list(grid.index) == list(times)
+    np.testing.assert_array_equal(grid["v"], [i if i in kept else np.nan for i in range(63)])
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        ([*DAYS[:9], DAYS[4]], "2021-01-05 00:00:00 has rows that differ"),
+        ([*DAYS[:9], pd.NaT], "empty in data row 10"),
+        ([*DAYS[:9].astype(str), "Total"], "'Total', not a date"),
+        ([*DAYS[:9], DAYS[9] + pd.Timedelta("3h")], "03:00:00 is off the steps"),
+        ([*DAYS[:9], pd.Timestamp("2121-01-01")], "most times are missing"),
+    ],
+)
+def test_bad_times_are_named(times, message):
+    with pytest.raises(TabLoopError, match=message):
+        regular(pd.DataFrame({"t": times, "v": range(10)}), "t")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE[::-1].to_csv(index=False, sep=";", decimal=",", date_format="%d.%m.%Y"),
+        "Sales by day\n\n" + TABLE.to_csv(index=False, date_format="%m/%d/%Y") + ",\n",
+        TABLE.set_index("day").rename_axis(None).to_csv(),
+        TABLE.to_csv(),
+    ],
+    ids=range(4),
+)
+def test_files_as_people_save_them(tmp_path, text):
+    (path := tmp_path / "series.csv").write_text(text)
+    grid = regular(*read_series(path))
+    assert list(grid.index) == list(TABLE["day"]) and list(grid) == ["sales"]
+    np.testing.assert_allclose(grid["sales"], TABLE["sales"])
+
+
+def test_nothing_after_the_training_part_reaches_a_training_window_or_the_scale():
+    values = np.column_stack([WAVE, np.where(np.arange(207) % 10 == 9, np.nan, WAVE)])
+    later = np.where(np.arange(207)[:, None] < 100, values, 1e9)
+    a, b = (Series(v, 100, 16, 8).draw(np.random.default_rng(0), 2000) for v in (values, later))
+    np.testing.assert_array_equal(np.hstack(a), np.hstack(b))
+    past, future = Series(np.arange(207.0)[:, None], 100, 16, 8).between(100, 150)
+    times = np.hstack([past, future]) * np.arange(100).std() + 49.5
+    np.testing.assert_allclose(times, np.arange(84, 127)[:, None] + np.arange(24), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", baselines.MODELS)
+def test_the_simple_forecasters_continue_a_wave(name):
+    series = Series(WAVE[:, None], 150, 20, 10)
+    assert errors(baselines.MODELS[name](series), series.between(150, 207))["mse"] < 1e-4
+
+
+def test_the_command_continues_a_series_with_gaps(tmp_path, capsys):
+    TABLE.drop([50, 51, 190]).to_csv(data := tmp_path / "sales.csv", index=False)
+    words = [f"--data={data}", f"--output={tmp_path / 'out.csv'}", "--horizon=7", "--rounds=1"]
+    assert not cli.main(["forecast", *words, "--steps=100", "--lookback=24"])
+    assert "3 missing times" in capsys.readouterr().err
+    future = pd.read_csv(tmp_path / "out.csv")
+    assert list(future["day"]) == list(DAYS[200:].astype(str))
+    assert (
+        np.abs(future["sales"] - WAVE[200:]).max() < 250
+        and imread(tmp_path / "out.png").std() > 0.02
+    )
+
+
+def test_refusals():
+    with pytest.raises(TabLoopError, match="bring a longer series"):
+        TabLoopForecaster(horizon=100).fit(WAVE)
+    with pytest.raises(TabLoopError, match="horizon must be a whole number"):
+        TabLoopForecaster(horizon=0).fit(WAVE)
