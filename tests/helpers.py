@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from tabloop_jax.config import ModelConfig
-from tabloop_jax.tables import HostTable
+from tabloop_jax.tables import HostTable, Tables
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -34,6 +34,13 @@ def random_params(model, seed=0):
 def random_table(seed, rows, context, columns):
     x = np.random.default_rng(seed).normal(size=(rows, columns)).astype(np.float32)
     return HostTable(x, np.digitize(x[:, 0], [-0.4, 0.4]), context)
+
+
+def noise_tables(key, request, config, rows, *_):
+    """Stands in for the prior, which takes long to compile."""
+    shape = (rows, config.max_columns)
+    x = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), shape))(request.number)
+    return Tables(x, (x[..., 0] > 0).astype("int32"), *request[1:])
 
 
 def assert_trees_close(actual, expected, atol, rtol=0):

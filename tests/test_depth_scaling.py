@@ -18,13 +18,13 @@ from experiments.depth.arms import Arm, Study
 from experiments.depth.results import Point, Results
 from experiments.depth_scaling import report
 from tabloop_jax import TabLoopError
-from tabloop_jax.tables import Tables, stack
+from tabloop_jax.tables import stack
 from tabloop_jax.train import sources
 from tabloop_jax.train.batching import draw_slots
 from tabloop_jax.train.flops import training_flops
 from tabloop_jax.train.metrics import read_metrics
 from tabloop_jax.train.trainer import Paused
-from tests.helpers import TINY, random_table
+from tests.helpers import TINY, noise_tables, random_table
 
 
 def test_the_paper_size_is_the_papers_recipe():
@@ -57,13 +57,6 @@ def test_the_state_change_is_over_query_rows():
     np.testing.assert_allclose(
         change[1:], expected / np.linalg.norm(queries[:2], axis=(1, 2)), 1e-5
     )
-
-
-def noise_tables(key, request, config, rows, *_):
-    """Stands in for the prior, which takes long to compile."""
-    shape = (rows, config.max_columns)
-    x = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), shape))(request.number)
-    return Tables(x, (x[..., 0] > 0).astype("int32"), *request[1:])
 
 
 def test_a_run_resumes_and_its_scores_are_the_trainers(tmp_path, monkeypatch):

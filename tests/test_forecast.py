@@ -55,8 +55,9 @@ def test_bad_times_are_named(times, message):
         "Sales by day\n\n" + TABLE.to_csv(index=False, date_format="%m/%d/%Y") + ",\n",
         TABLE.set_index("day").rename_axis(None).to_csv(),
         TABLE.to_csv(),
+        TABLE.rename(columns={"day": "Date"}).to_csv(index=False, date_format="%Y%m%d"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_files_as_people_save_them(tmp_path, text):
     (path := tmp_path / "series.csv").write_text(text)

@@ -13,11 +13,13 @@ from tabloop_jax.data.columns import Number, choose_reader
 from tabloop_jax.errors import TabLoopError
 
 _ZONE = r"\d:\d\d.*(?:Z|[+-]\d\d:?\d\d)$"
+_PACKED_DATE = r"(1[89]|20)\d\d(0[1-9]|1[0-2])[0-3]\d"
+_NAMES = ("date", "time", "timestamp", "year")
 _DAYS_IN_MONTH = 30.44
 
 
 def time_column(table: pd.DataFrame) -> Hashable | None:
-    """The one column of dates, if there is one."""
+    """The one column of dates, or else of distinct values under a name such as "year"."""
 
     def has_dates(column: pd.Series) -> bool:
         if types.is_datetime64_any_dtype(column) or isinstance(column.dtype, pd.PeriodDtype):
@@ -26,6 +28,7 @@ def time_column(table: pd.DataFrame) -> Hashable | None:
         return len(text) > 0 and text.map(parsing.looks_like_date).mean() >= parsing.MOSTLY
 
     names = [name for name, column in table.items() if has_dates(column)]
+    names = names or [n for n, c in table.items() if str(n).lower() in _NAMES and c.is_unique][:1]
     if len(names) > 1:
         raise TabLoopError(f"both {names[0]!r} and {names[1]!r} hold dates: name the time column")
     return names[0] if names else None
@@ -40,14 +43,16 @@ def regular(table: pd.DataFrame, time: Hashable | None, ahead: int = 0) -> pd.Da
     if time is not None and time not in table:
         raise TabLoopError(f"there is no time column {time!r}")
     stamps = table.index.to_series(name=table.index.name or "step") if time is None else table[time]
+    if len(table) < 3:
+        raise TabLoopError(f"a series needs more than {len(table)} rows")
     values = _numbers(table if time is None else table.drop(columns=time))
     values.index = _times(stamps.reset_index(drop=True))
     values = values[~values.reset_index(allow_duplicates=True).duplicated().to_numpy()].sort_index()
     if values.index.has_duplicates:
         at = values.index[values.index.duplicated()][0]
         raise TabLoopError(f"the time {at} has rows that differ: keep one, or add them up")
-    if len(values) < 3:
-        raise TabLoopError(f"a series needs more than {len(values)} rows")
+    if len(values) == 1:
+        raise TabLoopError("every row has the same time")
     grid = _grid(values.index, ahead)
     if len(absent := grid[: len(grid) - ahead].difference(values.index)):
         message = f"{len(absent)} missing times count as gaps; the first is {absent[0]}"
@@ -69,7 +74,9 @@ def _times(column: pd.Series) -> pd.Index:
     times: Any = column.dt.to_timestamp() if isinstance(column.dtype, pd.PeriodDtype) else column
     if not types.is_datetime64_any_dtype(times):
         text = parsing.as_text(column)
-        if np.mean((numbers := parsing.parse_numbers(text)) % 1 == 0) >= parsing.MOSTLY:
+        if text.str.fullmatch(_PACKED_DATE).all():
+            times = pd.to_datetime(text, format="%Y%m%d", errors="coerce")
+        elif np.mean((numbers := parsing.parse_numbers(text)) % 1 == 0) >= parsing.MOSTLY:
             times = pd.Series(numbers).where(numbers % 1 == 0)
         else:
             dates = text[text.fillna("").map(parsing.looks_like_date).astype(bool)]

@@ -46,7 +46,7 @@ def job(*arguments, processes=2, devices=2):
             process.stdout.close()
 
 
-def wait_until(process, condition):
+def wait_until(process, condition, pause=0.05):
     while not condition():
         assert process.poll() is None, process.stdout.read()
-        time.sleep(0.002)
+        time.sleep(pause)

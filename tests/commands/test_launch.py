@@ -29,21 +29,32 @@ def test_bad_flags_fail_by_name_before_anything_is_written(tmp_path, flag, named
     assert not (tmp_path / "run").exists()
 
 
-def test_sampling_the_prior_and_evaluating_on_it(tmp_path):
-    output = f"--output={tmp_path / 'tables.npz'}"
-    finish(start("sample_prior", SMOKE, "--tables=9", output, "--plot"))
+def test_sampling_the_prior_and_evaluating_and_training_on_it(tmp_path):
+    """With numeric targets. The tests of the prior itself make classes."""
+    output, recipe = f"--output={tmp_path / 'tables.npz'}", f"{SMOKE}:regression"
+    finish(start("sample_prior", recipe, "--tables=9", output, "--plot"))
     with np.load(tmp_path / "tables.npz") as saved:
         assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
         assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
+        np.testing.assert_allclose(saved["y"].std(axis=1, ddof=1), 1, atol=1e-3)
+        assert np.median([len(set(y)) for y in saved["y"]]) > 10
     assert imread(tmp_path / "tables.png").std() > 0.05
 
     # In the same test, so that the prior is compiled once.
-    flags = ("--suite=heldout", SMOKE, "--config.heldout_tables=4", "--n_estimators=1")
+    flags = ("--suite=heldout", recipe, "--config.heldout_tables=4", "--n_estimators=1")
     output = finish(start("evaluate", *flags, "--max_loops=2", f"--workdir={tmp_path}"))
     summary = pd.read_csv(tmp_path / "summary.csv", index_col="method")
-    assert list(summary.index) == ["bundled k=1", "bundled k=2", "logistic", "forest", "boosting"]
-    assert summary["splits"].eq(4).all() and f"{summary['log_loss'].iloc[1]:.4f}" in output
+    assert list(summary.index) == ["bundled k=1", "bundled k=2", "ridge", "forest", "boosting"]
+    assert summary["splits"].eq(4).all() and f"{summary['r2'].iloc[1]:.4f}" in output
     assert imread(tmp_path / "summary.png").std() > 0.05
+
+    small = ("--config.steps=2", "--config.model.icl_blocks=1", "--config.eval_loops=3")
+    output = finish(start("launch", recipe, *small, f"--workdir={tmp_path / 'run'}"))
+    # An untrained head is a standard normal, whose loss on one is 1 / (2 sqrt(pi)).
+    assert read_metrics(tmp_path / "run")[-1]["heldout_pinball"]["3"] == pytest.approx(
+        0.28, abs=0.03
+    )
+    assert "diabetes" in output and imread(tmp_path / "run" / "depth_sweep.png").std() > 0.05
 
 
 def test_a_curriculum_pauses_moves_is_interrupted_and_exports(tmp_path):

@@ -14,29 +14,42 @@ from matplotlib.image import imread
 from experiments.configs import smoke
 from tabloop_jax import TabLoopError, checkpoint, cluster
 from tabloop_jax.data.saved_tables import save_tables
+from tabloop_jax.train import sources
 from tabloop_jax.train.mesh import data_mesh
 from tabloop_jax.train.metrics import read_metrics
 from tabloop_jax.train.trainer import Paused, train
 from tests.commands.processes import SMOKE, finish, job, wait_until
-from tests.helpers import assert_trees_close, random_table
+from tests.helpers import assert_trees_close, noise_tables, random_table
 
 RECIPE = replace(smoke.SMOKE, model=replace(smoke.SMOKE.model, icl_blocks=1))
 
 
-def as_flags(settings):
+def as_flags(settings, recipe=SMOKE):
     settings = {"model.icl_blocks": 1, **settings}
-    return SMOKE, *(f"--config.{name}={value}" for name, value in settings.items())
+    return recipe, *(f"--config.{name}={value}" for name, value in settings.items())
 
 
 def logged(path, name):
     return [line[name] for line in read_metrics(path) if name in line]
 
 
-def test_devices_processes_micro_batches_and_a_pause_change_only_rounding(tmp_path):
+def test_devices_processes_micro_batches_and_a_pause_change_only_rounding(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "draw_tables", noise_tables)
+    (recipe := tmp_path / "recipe.py").write_text(
+        "from experiments.configs.smoke import get_config\n"
+        "from tabloop_jax.train import sources\n"
+        "from tests.helpers import noise_tables\n"
+        "sources.draw_tables = noise_tables\n"
+    )
     settings = {"steps": 4, "group_size": 2, "heldout_tables": 7}  # Fewer in a group than devices.
     config = replace(RECIPE, **settings)
     one, four, two = (tmp_path / name for name in ("one", "four", "two"))
-    with job(*as_flags(settings), f"--workdir={two}", "--platform=cpu", "--devices=4") as pair:
+    with job(
+        *as_flags(settings, f"--config={recipe}"),
+        f"--workdir={two}",
+        "--platform=cpu",
+        "--devices=4",
+    ) as pair:
         train(replace(config, micro_batch_rows=1), one, data_mesh(jax.devices()[:1]))
         with pytest.raises(Paused):
             train(config, four, None, lambda: True)
@@ -73,7 +86,9 @@ def test_a_run_survives_every_kind_of_stop(tmp_path):
 
     def freeze_in_a_save(process):
         process.send_signal(signal.SIGSTOP)
-        wait_until(process, lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        wait_until(
+            process, lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, 0
+        )
         is_saving = any(path.glob("checkpoints/*-tmp/*"))
         process.send_signal(signal.SIGKILL if is_saving else signal.SIGCONT)
         return is_saving
@@ -94,7 +109,7 @@ def test_a_run_survives_every_kind_of_stop(tmp_path):
 
     with job(*flags, always_saving) as (leader, follower):  # The writer dies mid-save.
         wait_until(leader, lambda: newest() > paused_at)
-        wait_until(leader, lambda: freeze_in_a_save(leader))
+        wait_until(leader, lambda: freeze_in_a_save(leader), 0.01)
         assert follower.wait(timeout=200) not in (0, 75)
     assert checkpoint.read_latest(path).step == newest() > paused_at
 

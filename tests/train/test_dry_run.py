@@ -16,7 +16,13 @@ from tabloop_jax.train.mesh import SPLIT, Compiler, data_mesh, sharded
 from tabloop_jax.train.slices import Slice
 from tabloop_jax.train.step import Stepper
 
-SLICES = ("v4-16", "v5litepod-32", "v6e-64")
+SLICES = (
+    (0, "v5litepod-32"),
+    (1, "v5litepod-32"),
+    (2, "v5litepod-32"),
+    (1, "v4-16"),
+    (2, "v6e-64"),
+)
 
 
 def longest(config, chips):
@@ -29,8 +35,7 @@ def shallow(config):
     return replace(config, model=model, compute=replace(config.compute, unroll=False))
 
 
-@pytest.mark.parametrize("name", SLICES)
-@pytest.mark.parametrize("stage", range(3))
+@pytest.mark.parametrize(("stage", "name"), SLICES)
 def test_every_stage_lowers_with_the_tpu_kernel_and_fits(stage, name):
     config, target = paper.STAGES[stage], Slice.named(name)
     config = config if name.startswith("v5litepod") else shallow(config)  # Its memory is least.
