@@ -100,3 +100,29 @@ def test_refusals():
         TabLoopForecaster(horizon=100).fit(WAVE)
     with pytest.raises(TabLoopError, match="horizon must be a whole number"):
         TabLoopForecaster(horizon=0).fit(WAVE)
+
+
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        ([2003, 2002, 2002, 2001, 2000], 2004),
+        ([202310, 202311, 202312, 202401], pd.Timestamp("2024-02-01")),
+        (["2023-12-30", "2024-01-30", "2024-02-29", "2024-03-30"], pd.Timestamp("2024-04-30")),
+        (pd.date_range("2024-03-29", periods=5, tz="CET").astype(str), pd.Timestamp("2024-04-03")),
+    ],
+)
+def test_other_calendars(times, following):
+    grid = regular(pd.DataFrame({"Year": times, "v": 1.5}), None, ahead=1)
+    assert grid.index[-1] == following and grid["v"].isna().sum() == 1
+
+
+def test_an_empty_row_without_times_is_ambiguous(tmp_path):
+    (path := tmp_path / "series.csv").write_text('v\n1\n2\n""\n4\n\n')
+    with pytest.raises(TabLoopError, match="after data row 2"):
+        read_series(path)
+
+
+def test_a_channel_that_starts_late_is_not_scored():
+    late = np.where(np.arange(207) < 160, np.nan, 1e6 * WAVE)
+    past, future = Series(np.column_stack([WAVE, late]), 150, 16, 8).between(150, 207)
+    assert np.nanmax(np.abs(future)) < 2 and np.isfinite(past[-1]).all()

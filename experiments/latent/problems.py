@@ -24,7 +24,6 @@ from tabloop_jax.inference.normalise import Standardiser
 from tabloop_jax.inference.quantiles import TargetScale
 from tabloop_jax.inference.views import Viewer
 from tabloop_jax.model import TabLoop
-from tabloop_jax.tables import spans
 from tabloop_jax.train.fitting import Fitted
 
 TABLES, SERIES = "tables", "series"
@@ -68,9 +67,8 @@ class TableProblem:
         model = replace(model, task=self.task)
         loss = self.episodes.loss(model, "float32")
         fitted = self.episodes.fit(loss, TabLoop(model).init(seed), self.validation, seed)
-        parts = (self.test[span] for span in spans(len(self.test), len(self.validation)))
-        outputs = [self.episodes.evaluate(loss, fitted.params, part)[1][0][0] for part in parts]
-        y, out = self.y[self.test], np.concatenate(outputs, dtype=float)
+        _, (out,) = self.episodes.evaluate(loss, fitted.params, self.test, len(self.validation))
+        y = self.y[self.test]
         if self.task == REGRESSION:
             return _record(scores.score_numbers(y, out.mean(axis=1)), fitted)
         classes = np.arange(count_labels(self.y))
@@ -86,10 +84,14 @@ class SeriesProblem:
     setting, checks, metric = SERIES, tuple(forecasters.MODELS), "mse"
 
     def __init__(self, path: Path, study: Study) -> None:
-        values = regular(*table_files.read_series(path)).to_numpy()
+        table, time = table_files.read_series(path)
+        values = regular(table, time).to_numpy()
+        if time is None and values.shape[1] < table.shape[1]:
+            raise TabLoopError("it has no `target`, no times, and not only numbers")
         n, self.config = len(values), study.series
         self.window = study.short_window if n < _SHORT_SERIES else (study.lookback, study.horizon)
         self.series, self.validation_end = Series(values, 7 * n // 10, *self.window), 8 * n // 10
+        self.series.between(self.series.train_end, self.validation_end)  # It may refuse.
         self.test = self.series.between(self.validation_end, n, study.test_windows)
         self.digest = digest(values, self.window, study.test_windows, study.series)
 

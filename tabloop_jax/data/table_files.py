@@ -50,7 +50,7 @@ def read_labelled(
         row = int(labels.isna().argmax()) + 1
         raise TabLoopError(f"{path}: {name!r} is empty in data row {row}; fill or remove that row")
     x, spelling = _respell(table, path, separator, decimal, None)
-    if task != CLASSIFICATION:
+    if task == REGRESSION or (task is None and not targets.are_few(labels)):
         as_number = Spelling({name: ""}, decimal=spelling.decimal)
         plain = _respell(labels.to_frame(), path, separator, decimal, as_number)[0][name]
         plain = plain.where(plain.notna(), labels)  # An error then names the "NA" that it met.
@@ -67,6 +67,11 @@ def read_series(
     """These columns, or all, beside the times as they were spelled; and the times' name, if any."""
     table, separator = _read(path, [*wanted, *filter(None, [time])], keep_index=True)
     name: Any = _find(table, [time], path)[0] if time else series.time_column(table)
+    if name is None and (holes := table.index.diff() > 1).any():
+        raise TabLoopError(
+            f"{path} has an empty row after data row {holes.argmax()}, and no times to tell "
+            "whether it is a step: write NA there, or remove it"
+        )
     times, rest = (None, table) if name is None else (table[name], table.drop(columns=name))
     rest = rest[_find(rest, wanted, path)] if wanted else rest
     return pd.concat([times, _respell(rest, path, separator, decimal, None)[0]], axis=1), name
@@ -125,7 +130,9 @@ def _few(names: Collection[str]) -> str:
 def _read(
     path: Path, expected: Collection[str], keep_index: bool = False
 ) -> tuple[pd.DataFrame, str]:
-    """The table, and its separator if it is CSV. `keep_index` keeps a saved index of dates."""
+    """The table, and its separator if it is CSV. `keep_index` keeps a saved index of dates as a
+    column, and leaves a hole in the row numbers for each empty row.
+    """
     if not path.is_file():
         raise TabLoopError(f"there is no file {path}")
     try:
@@ -170,7 +177,7 @@ def _below_header(
     names = [name or f"column {i}" for i, name in enumerate(top[at], start=1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1 and is_header]:
         raise TabLoopError(f"{path} has more than one column named {_few(repeated)}")
-    table = cells.iloc[at + 1 :].set_axis(names, axis="columns").reset_index(drop=True)
+    table = cells.iloc[at + 1 :].set_axis(names, axis="columns")
     # A column without a name may be a saved row index, or what a trailing separator leaves.
     named = top[at].astype(bool)
     stray = table.iloc[:, 1:].loc[:, ~named[1:]].notna().any(axis="columns")
@@ -179,4 +186,5 @@ def _below_header(
             f"{path}: data row {stray.argmax() + 1} has a value in a column with no header"
         )
     named[0] |= keep_index and series.time_column(table.iloc[:, :1]) is not None
-    return table.loc[:, named]
+    table = table.loc[:, named]
+    return table if keep_index else table.reset_index(drop=True)

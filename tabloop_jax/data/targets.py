@@ -11,19 +11,24 @@ from tabloop_jax.errors import TabLoopError
 _FEW_WHOLE_NUMBERS = 20
 
 
+def are_few(y: pd.Series, most: int = MAX_CLASSES) -> bool:
+    """Whether the values are two, or at most this many that occur twice each on average."""
+    return y.nunique() <= max(2, min(most, len(y) / 2))
+
+
 def guess_task(y: pd.Series) -> str:
     """Numbers are measurements, unless they are few and repeat, or count classes from 0 or 1."""
-    if isinstance(y.dtype, pd.CategoricalDtype):
+    if isinstance(y.dtype, pd.CategoricalDtype) or are_few(y):
         return CLASSIFICATION
     counts = parsing.without_gaps(parsing.as_text(y)).value_counts()
     text = pd.Series(counts.index, dtype="string")
     numbers = parsing.parse_numbers(text)
     is_number = np.isfinite(numbers)
-    if len(text) < 3 or is_number.mean() < parsing.MOSTLY or text.str.match(r"0\d").any():
+    if len(text) < 3 or is_number.mean() < parsing.MOSTLY or text.str.fullmatch(r"0\d+").any():
         return CLASSIFICATION
     values = np.unique(numbers[is_number])
     few = MAX_CLASSES if (values % 1).any() else _FEW_WHOLE_NUMBERS
-    if len(values) <= min(few, len(y) / 2):
+    if are_few(y, few):
         return CLASSIFICATION
     is_counted = values[0] in (0, 1) and (np.diff(values) == 1).all()
     return CLASSIFICATION if is_counted and (counts.min() > 1 or len(values) <= few) else REGRESSION

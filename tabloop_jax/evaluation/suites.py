@@ -11,12 +11,14 @@ import pandas as pd
 
 from tabloop_jax.config import CLASSIFICATION, REGRESSION, TASKS
 from tabloop_jax.data import datasets, talent
+from tabloop_jax.data.targets import guess_task
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
 from tabloop_jax.evaluation.scores import Rows
 from tabloop_jax.tables import HostTable, task_of
 
 TABARENA_SUITE = 457
+_MANY_CLASSES = 100
 _TABARENA_SMALL = 2500  # Below this many rows TabArena uses ten repeats, and from it on three.
 
 
@@ -54,8 +56,8 @@ def folder(
     """The first `folds` of five folds of each file, each part cut to its limit."""
 
     def load(name: str, path: str | Path) -> Problem:
-        _, x, y, found = datasets.load_dataset(path, task if task == REGRESSION else None)
-        if found != task:
+        _, x, y, _ = datasets.load_dataset(path, task)
+        if task != REGRESSION and y.nunique() > _MANY_CLASSES and guess_task(y) == REGRESSION:
             raise TabLoopError("its target looks continuous, and the task is classification")
         labels = scores.encode_labels(y, task)
         splits = [

@@ -18,6 +18,7 @@ Predict = Callable[[Float[np.ndarray, "B lookback"]], Float[np.ndarray, "B horiz
 
 _CHUNK = 256
 _VALIDATION_WINDOWS = 256
+_LEAST_ORIGINS = 8
 _forecast = compiling.jit(PatchNetwork.forecast, static_argnums=0)
 
 
@@ -41,10 +42,13 @@ class Series:
                 f"of {horizon}: lower one of them, or bring a longer series"
             )
         train = pd.DataFrame(values[:train_end])
-        deviation = train.std(ddof=0).where(train.min() < train.max(), 1.0)
-        self.mean, self.deviation = train.mean().fillna(0).to_numpy(), deviation.to_numpy()
+        varies = (train.min() < train.max()).to_numpy()
+        self.deviation = np.where(varies, train.std(ddof=0), 1.0)
+        self.mean = train.mean().fillna(pd.DataFrame(values).bfill().iloc[0]).fillna(0).to_numpy()
         self.z = ((values - self.mean) / self.deviation).astype(np.float32)
-        self._filled = pd.DataFrame(self.z).ffill().to_numpy()
+        self._filled = pd.DataFrame(self.z).ffill().to_numpy(copy=True)
+        if varies.any():  # A channel that has no scale would swamp the others' errors.
+            self.z[:, ~varies] = np.nan
 
     def past(self, now: Int[np.ndarray, " B"], channel: Int[np.ndarray, " B"]) -> np.ndarray:
         return self._filled[now[:, None] + np.arange(-self.lookback, 0), channel[:, None]]
@@ -63,17 +67,18 @@ class Series:
         if end - start < self.horizon:
             raise TabLoopError(f"{end - start} held-out steps are fewer than the horizon")
         channels, origins = self.z.shape[1], end - self.horizon - start + 1
-        count = min(origins, max(1, most // channels))
+        count = min(origins, max(_LEAST_ORIGINS, most // channels))
         now = np.linspace(start, end - self.horizon, count).round().astype(int)
-        return self.windows(now.repeat(channels), np.tile(np.arange(channels), count))
+        windows = self.windows(now.repeat(channels), np.tile(np.arange(channels), count))
+        if np.isnan(windows.future).all():
+            raise TabLoopError(f"the series has no values to score on from step {start} to {end}")
+        return windows
 
     def fit(
         self, network: PatchNetwork, end: int, config: FitConfig, seed: int, progress: bool = False
     ) -> Fitted:
         """From random weights. The times from `train_end` to `end` decide when to stop."""
         held_out = self.between(self.train_end, end)
-        if np.isnan(held_out.future).all():
-            raise TabLoopError("the end of the series, which validates the fit, has no values")
         return fit_weights(
             network,
             network.init(seed),

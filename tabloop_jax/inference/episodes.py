@@ -16,7 +16,7 @@ from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference.members import Member, class_groups
 from tabloop_jax.inference.views import Views
 from tabloop_jax.model import Params, TabLoop
-from tabloop_jax.tables import HostTable, Tables, stack, task_of
+from tabloop_jax.tables import HostTable, Tables, spans, stack, task_of
 from tabloop_jax.train.fitting import Fitted, fit_weights
 from tabloop_jax.train.losses import SUPERVISED
 
@@ -84,7 +84,7 @@ class Episodes:
         self.views, self.train, self.config = views, train, config
         self.columns = max(columns, len(members[0].order))
         self.parts = [part for member in members for part in _parts(member, y)]
-        most = max(64, _MOST_CELLS // self.columns)
+        self.most_rows = most = max(64, _MOST_CELLS // self.columns)
         sizes = [min(most, int(part.is_used[train].sum())) for part in self.parts]
         self.queries = min(config.query_rows, max(1, max(sizes) // 5))
         self.context = min(config.context_rows, max(sizes) - self.queries)
@@ -111,17 +111,20 @@ class Episodes:
         return self._episode(parts, splits, self.queries)
 
     def evaluate(
-        self, loss: EpisodeLoss, params: Params, held_out: Rows
-    ) -> tuple[float, list[Array]]:
+        self, loss: EpisodeLoss, params: Params, held_out: Rows, chunk: int | None = None
+    ) -> tuple[float, list[Float[np.ndarray, "rows C"]]]:
         """The mean loss of a few members on other rows, and their outputs. The context is fixed."""
         count = self.config.members if self.parts[0].is_used.all() else _VALIDATED_PARTS
-        results = []
+        chunk, total, outputs = min(chunk or len(held_out), self.most_rows), 0.0, []
         for part in self.parts[:count]:
             context, queries = (rows[part.is_used[rows]] for rows in (self.train, held_out))
-            episode = self._episode([part], [(context[: self.context], queries)], len(held_out))
-            results.append(_evaluate(loss, params, episode))
-        losses, outputs = zip(*results, strict=True)
-        return float(np.mean(losses)), list(outputs)
+            context, made = context[: self.context], [np.zeros((0, loss.model.config.outputs))]
+            for rows in (queries[span] for span in spans(len(queries), chunk)):
+                mean, out = _evaluate(loss, params, self._episode([part], [(context, rows)], chunk))
+                total += float(mean) * len(rows)
+                made.append(np.asarray(out)[0, len(context) - self.least_context :][: len(rows)])
+            outputs.append(np.concatenate(made))
+        return total / max(1, sum(map(len, outputs))), outputs
 
     def fit(
         self, loss: EpisodeLoss, params: Params, held_out: Rows, seed: int, progress: bool = False

@@ -175,6 +175,7 @@ def test_a_numeric_target(tmp_path, capsys, style):
         ([0, 1, 2], "classification"),
         (list(range(1, 41)) * 3, "classification"),
         ([f"{i:03}" for i in range(0, 200, 3)], "classification"),
+        ([f"{i / 7:06.2f}" for i in range(99)], "regression"),
         ([120, 340, 95, 410], "regression"),
         (list(range(18, 80)) * 9, "regression"),
         ([i / 2 for i in range(12)] * 9, "regression"),
