@@ -1,6 +1,7 @@
-"""XLA's options for this package's programs. They apply to those alone, and matter only on GPUs."""
+"""How this package's programs are compiled and kept. The options matter only on GPUs."""
 
 import functools
+from pathlib import Path
 
 import jax
 
@@ -14,3 +15,13 @@ OPTIONS = {
 
 # JAX takes options only on the outermost `jit`, so such a function cannot be called inside another.
 jit = functools.partial(jax.jit, compiler_options=OPTIONS)
+
+
+def make_room() -> None:
+    """Drops JAX's compiled programs if the process is near Linux's limit on memory mappings.
+
+    A training step takes about two thousand of them on a CPU, and XLA aborts when none is left.
+    """
+    mappings, limit = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+    if limit.exists() and mappings.read_bytes().count(b"\n") > 0.7 * int(limit.read_bytes()):
+        jax.clear_caches()

@@ -4,6 +4,9 @@ import tempfile
 
 import hypothesis
 import jax
+import pytest
+
+from tabloop_jax import compiling
 
 # Workers and subprocesses share one compile cache, which lasts for this run of the tests.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -22,3 +25,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    compiling.make_room()

@@ -61,6 +61,7 @@ def fit_weights(
     progress: bool = False,
 ) -> Fitted:
     """Returns the weights that validated best. Ones that are not finite never do."""
+    compiling.make_room()
     steps = grain.MapDataset.range(config.steps)
     batches = steps.map(lambda step: draw_batch(np.random.default_rng([seed, step])))
     ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
