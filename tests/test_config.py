@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from experiments.configs import ARMS, cpu, h100, paper, quick, smoke
+from experiments.configs import ARMS, bundled, h100, paper, quick, smoke
 from tabloop_jax import TabLoopError, TrainConfig
 from tabloop_jax.config import from_dict
 
@@ -67,7 +67,7 @@ def test_the_paper_recipes_are_table_6(
         assert (depth.poisson_mean, depth.backprop_loops) == (10, 8)
 
 
-@pytest.mark.parametrize("recipe", [paper, quick, smoke, cpu, h100])
+@pytest.mark.parametrize("recipe", [paper, quick, smoke, bundled, h100])
 def test_recipes_survive_json(recipe):
     config = from_dict(TrainConfig, recipe.get_config("baseline").to_dict())
     assert from_dict(TrainConfig, json.loads(json.dumps(dataclasses.asdict(config)))) == config

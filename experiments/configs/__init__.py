@@ -55,13 +55,11 @@ def as_regression(config: TrainConfig) -> TrainConfig:
 
 
 def of_stage(
-    stages: Sequence[TrainConfig], variant: str, regression_steps: Sequence[int] = ()
+    stages: Sequence[TrainConfig], variant: str, regression: Sequence[TrainConfig] = ()
 ) -> ConfigDict:
-    """The stage, the arm and the task that a variant names. Regression may have its own steps."""
+    """The stage, the arm and the task that a variant names. Regression may have its own stages."""
     arm, is_regression, stage = parse_variant(variant, len(stages))
-    recipe = with_arm(stages[stage - 1], arm)
+    recipe = with_arm((regression if is_regression and regression else stages)[stage - 1], arm)
     config = editable(as_regression(recipe) if is_regression else recipe)
-    if is_regression and regression_steps:
-        config.steps = regression_steps[stage - 1]
     config.stage = stage  # Set last: a later stage is valid only once `init_from` is given too.
     return config

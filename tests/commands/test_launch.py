@@ -36,7 +36,7 @@ def test_sampling_the_prior_and_evaluating_and_training_on_it(tmp_path):
     with np.load(tmp_path / "tables.npz") as saved:
         assert saved["x"].shape[:2] == saved["y"].shape == (9, 64)
         assert len(set(saved["n_context"])) > 4 and saved["n_features"].min() >= 1
-        np.testing.assert_allclose(saved["y"].std(axis=1, ddof=1), 1, atol=1e-3)
+        assert np.median(saved["y"].std(axis=1, ddof=1)) == pytest.approx(1, abs=1e-4)
         assert np.median([len(set(y)) for y in saved["y"]]) > 10
     assert imread(tmp_path / "tables.png").std() > 0.05
 

@@ -52,7 +52,7 @@ def plain_loop(params, k, weight):
 
 @pytest.mark.parametrize(("weight", "remat"), [(0.0, False), (0.7, True)])
 def test_gradients_match_a_plain_loop_with_one_compilation(weight, remat, monkeypatch):
-    monkeypatch.setattr(encoders, "_PART_CELLS", 64)
+    monkeypatch.setattr(encoders, "_PART_CELLS", (64, 64))
     depth = DepthConfig("poisson", max_loops=12, consistency_weight=weight)
     model = dataclasses.replace(MODEL, compute=ComputeConfig(remat_rows=0 if remat else 99))
     ours = jax.jit(

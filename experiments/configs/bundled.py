@@ -1,7 +1,7 @@
-"""A classifier without a GPU: about 135 minutes on 2 CPU cores, on short tables, then longer ones.
+"""The bundled classifier: about 135 minutes on 2 CPU cores, on short tables, then longer ones.
 
-    python -m experiments.launch --config=experiments/configs/cpu.py --curriculum \
-        --workdir=runs/cpu --export=classifier.safetensors
+    python -m experiments.launch --config=experiments/configs/bundled.py --curriculum \
+        --workdir=runs/bundled --export=classifier.safetensors
 """
 
 from dataclasses import replace
@@ -109,8 +109,21 @@ STAGE_4 = replace(
     checkpoint_every=10,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
-REGRESSION_STEPS = (1500, 400, 120, 20)  # From the classifier, by `init_from`.
+# The regressor starts from the classifier. It ends on all lengths at once, because long tables alone
+# leave its intervals far too narrow on short ones.
+REGRESSION_STAGES = (
+    replace(STAGE_1, steps=1500),
+    replace(STAGE_2, steps=400),
+    replace(STAGE_3, steps=120),
+    replace(
+        STAGE_3,
+        prior=replace(STAGE_3.prior, min_rows=64, max_columns=16, row_buckets=(256,)),
+        depth=DepthConfig(min_loops=2, max_loops=2),
+        optim=replace(STAGE_3.optim, muon_lr=4e-4),
+        steps=260,
+    ),
+)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return of_stage(STAGES, variant, REGRESSION_STEPS)
+    return of_stage(STAGES, variant, REGRESSION_STAGES)
