@@ -109,8 +109,8 @@ STAGE_4 = replace(
     checkpoint_every=10,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
-# The regressor starts from the classifier. It ends on all lengths at once, because long tables alone
-# leave its intervals far too narrow on short ones.
+# The regressor starts from the classifier. The bundled one is stage 3. Stage 4 mixes all lengths,
+# which widens its intervals on short tables, and costs accuracy on long ones.
 REGRESSION_STAGES = (
     replace(STAGE_1, steps=1500),
     replace(STAGE_2, steps=400),

@@ -33,7 +33,7 @@ def test_the_mean_and_the_quantiles_follow_the_truth():
         model.predict_quantiles(X[120:], [0.1, 0.5, 0.9]).T,
     )
     assert np.mean((mean - MEAN[120:]) ** 2) < 0.25
-    assert 0.65 < np.mean((low <= Y[120:]) & (Y[120:] <= high)) < 0.92
+    assert 0.7 < np.mean((low <= Y[120:]) & (Y[120:] <= high)) < 0.92
     assert np.mean(high - middle) > np.mean(middle - low)  # The noise is skewed to the right.
     everything = model.predict_quantiles(X[120:], LEVELS)
     np.testing.assert_allclose(everything.mean(axis=1), mean, atol=1e-6)
