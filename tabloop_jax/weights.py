@@ -60,6 +60,14 @@ class Weights:
         )
         return rest, [{"blocks": jax.device_put(stack), **carry} for stack in stacks]
 
+    @property
+    def is_from_tabicl(self) -> bool:
+        """Whether these are TabICLv2's weights, fine-tuned or not."""
+        origin = self.origin
+        while "base" in origin:
+            origin = origin["base"]
+        return "tabicl" in origin
+
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "params": self.params, "origin": self.origin}
 

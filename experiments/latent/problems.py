@@ -22,7 +22,7 @@ from tabloop_jax.inference.episodes import Episodes, hold_out
 from tabloop_jax.inference.members import count_labels, draw_members
 from tabloop_jax.inference.normalise import Standardiser
 from tabloop_jax.inference.quantiles import TargetScale
-from tabloop_jax.inference.views import Viewer
+from tabloop_jax.inference.views import View, Viewer
 from tabloop_jax.model import TabLoop
 from tabloop_jax.train.fitting import Fitted
 
@@ -56,7 +56,7 @@ class TableProblem:
         z = Standardiser.fit(values[self.train])(values)
         if not z.shape[1]:
             raise TabLoopError("no column varies")
-        views = Viewer.fit(z[self.train], self.y[self.train], (), [False], rng)[0](z)
+        views = Viewer.fit(z[self.train], self.y[self.train], (), [View()], rng)[0](z)
         members = draw_members(1, z.shape[1], count_labels(self.y), rng)
         padded = study.column_step * math.ceil(z.shape[1] / study.column_step)
         self.episodes = Episodes(views, self.y, members, self.train, study.tables, padded)

@@ -89,7 +89,7 @@ class RowEncoder(_PicklesFromHost):
 
     def _groups(self, views: Views, rows: slice, columns: slice) -> Float[np.ndarray, "B M 3 T"]:
         read = group_columns(np.arange(self.columns)[columns], self.n_columns)
-        return np.stack([views[m.power][m.order[read], rows] for m in self.members])
+        return np.stack([views[m.view][m.order[read], rows] for m in self.members])
 
 
 class Choice(_PicklesFromHost):

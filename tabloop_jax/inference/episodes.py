@@ -143,7 +143,7 @@ class Episodes:
         tables = []
         for (member, labels, *_), split in zip(parts, splits, strict=True):
             rows = np.concatenate(split)
-            x = self.views[member.power][np.ix_(member.order, rows)].T
+            x = self.views[member.view][np.ix_(member.order, rows)].T
             tables.append(HostTable(x, labels[rows], len(split[0])))
         classes = np.array([part.classes for part in parts], np.int32)
         return Episode(stack(tables, self.context + queries, self.columns), classes)

@@ -33,6 +33,7 @@ from tabloop_jax.model import TabLoop
 from tabloop_jax.weights import Weights, load_weights
 
 _PRETRAINED_COLUMNS = 100
+_ROWS_PER_COLUMN = 5
 _BFLOAT16_ROWS = 1024
 _LEAST_TUNING_ROWS = 20
 _MOST_HELD_OUT = 2048
@@ -171,7 +172,10 @@ class TabLoopEstimator(BaseEstimator, abc.ABC):
                 f"{columns} columns are more than the {_PRETRAINED_COLUMNS} of any pretraining"
             )
             warnings.warn(f"{message} recipe, so accuracy may suffer", stacklevel=3)
-        members = draw_members(self.n_estimators, columns, count_labels(labels), rng)
+        # Correlations need rows, and TabICLv2 keeps the views that its authors chose for it.
+        decorrelate = 1 < columns <= min(_PRETRAINED_COLUMNS, rows / _ROWS_PER_COLUMN)
+        decorrelate &= not self.weights_.is_from_tabicl
+        members = draw_members(self.n_estimators, columns, count_labels(labels), rng, decorrelate)
         if self.finetune:
             # A copy leaves later draws alone, so weights that gain nothing predict as before.
             self._tune(z, labels, members, copy.deepcopy(rng))
@@ -183,7 +187,7 @@ class TabLoopEstimator(BaseEstimator, abc.ABC):
         categories = [
             j for j, (_, r) in enumerate(readers) if isinstance(r, Category) and len(r.levels) > 2
         ]
-        self.viewer_, views = Viewer.fit(z, labels, categories, {m.power for m in members}, rng)
+        self.viewer_, views = Viewer.fit(z, labels, categories, {m.view for m in members}, rng)
         kind = self._ensemble_type(len(members))
         ensemble = kind(runner, views, labels, members, self.temperature)
         if self.n_loops == "auto" and not config.untied:
@@ -204,7 +208,7 @@ class TabLoopEstimator(BaseEstimator, abc.ABC):
         count = min(_MOST_HELD_OUT, math.ceil(settings.held_out * len(z)))
         train, held_out = hold_out(labels, count, rng)
         # No target codes: those of context rows would carry the labels of queries.
-        _, views = Viewer.fit(z, labels, (), {member.power for member in members}, rng)
+        _, views = Viewer.fit(z, labels, (), {member.view for member in members}, rng)
         episodes = Episodes(views, labels, members, train, settings)
         config, params, origin = self.weights_.config, self.weights_.params, self.weights_.origin
         config = dataclasses.replace(config, loops=self.n_loops_used_)

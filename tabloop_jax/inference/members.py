@@ -9,6 +9,7 @@ from jaxtyping import Int, Real
 from scipy.sparse.csgraph import connected_components
 
 from tabloop_jax.config import MAX_CLASSES, REGRESSION
+from tabloop_jax.inference.views import View
 from tabloop_jax.tables import task_of
 
 _MOST_COUPLED = 1000  # Coupling subsets takes time in the cube of the classes.
@@ -17,7 +18,7 @@ _MOST_COUPLED = 1000  # Coupling subsets takes time in the cube of the classes.
 class Member(NamedTuple):
     order: Int[np.ndarray, " columns"]  # The column at each position.
     labels: Int[np.ndarray, " classes"]  # The label under which the network sees each class.
-    power: bool  # Whether the columns get target codes and the power transform.
+    view: View
 
     @property
     def sign(self) -> int:
@@ -33,22 +34,24 @@ def count_labels(y: Real[np.ndarray, " rows"]) -> int:
 
 
 def draw_members(
-    count: int, columns: int, classes: int, rng: np.random.RandomState
+    count: int, columns: int, classes: int, rng: np.random.RandomState, decorrelate: bool = False
 ) -> list[Member]:
-    """Rows of a random Latin square, with the label shifts in turn, each with both normalisations.
+    """Rows of a random Latin square, with the label shifts in turn, each in two opposite views.
 
     There are at most 2 * columns * classes different members. A single member changes nothing.
     For subsets, labels are shuffled rather than shifted, so that each member has its own groups.
     """
     if count == 1:
-        return [Member(np.arange(columns), np.arange(classes), False)]
+        return [Member(np.arange(columns), np.arange(classes), View())]
     symbols, rows, positions = (rng.permutation(columns) for _ in range(3))
     members = []
     for i in range(min(count, 2 * columns * classes)):
         pair, power = divmod(i, 2)
         order = symbols[(rows[pair % columns] + positions) % columns]
         shift = (pair + pair // math.lcm(columns, classes)) % classes
-        members.append(Member(order, (np.arange(classes) - shift) % classes, bool(power)))
+        # Among eight members, each view meets both signs of a target, or both of two labels.
+        view = View(bool(power), decorrelate and (pair + pair // 2 + power) % 2 == 1)
+        members.append(Member(order, (np.arange(classes) - shift) % classes, view))
     while uses_subsets(count, classes):
         members = [member._replace(labels=rng.permutation(classes)) for member in members]
         if _link_all_classes([class_groups(member.labels) for member in members]):

@@ -1,4 +1,4 @@
-"""TabICLv2's numeric chain, fitted on the context alone and computed in float64."""
+"""TabICLv2's numeric chain, and decorrelation: fitted on the context alone, in float64."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ Matrix = Float[np.ndarray, "rows columns"]
 Row = Float[np.ndarray, " columns"]
 
 _BLOCK_CELLS = 2**22
+_NOISE = 0.02  # Added to each direction's variance, so that none grows more than sevenfold.
 _POWER_ROWS = 20_000  # Yeo-Johnson exponents are fitted on at most this many evenly spaced rows.
 
 
@@ -31,11 +32,16 @@ def in_row_blocks(transform: Callable[[Any], Matrix], table: Any) -> Matrix:
     return np.concatenate([transform(rows[i : i + step]).astype(np.float32) for i in starts])
 
 
+def exact_unit(largest: Any) -> Any:
+    """A power of two near the largest value. In that unit, no square overflows or vanishes."""
+    return np.ldexp(0.5, np.frexp(largest)[1])
+
+
 class Standardiser(NamedTuple):
     """Drops constant columns, fills gaps with the mean, and scales to deviation 1 within +-100."""
 
     kept: Bool[np.ndarray, " columns"]
-    unit: Row  # A power of two near each column's largest value, so that no square overflows.
+    unit: Row
     mean: Row
     deviation: Row
 
@@ -47,7 +53,7 @@ class Standardiser(NamedTuple):
     def _fit(cls, x: Matrix) -> "Standardiser":
         low, high = np.fmin.reduce(x), np.fmax.reduce(x)
         kept = low < high
-        unit = np.ldexp(0.5, np.frexp(np.maximum(-low, high)[kept])[1])
+        unit = exact_unit(np.maximum(-low, high)[kept])
         x = x[:, kept] / unit
         mean = np.nanmean(x, axis=0)
         return cls(kept, unit, mean, np.sqrt(np.nansum((x - mean) ** 2, axis=0) / len(x)))
@@ -128,3 +134,25 @@ class Normaliser(NamedTuple):
 
     def __call__(self, z: Matrix) -> Matrix:
         return in_row_blocks(lambda z: self.soften(self.power(z) if self.power else z), z)
+
+
+class Decorrelator(NamedTuple):
+    """Whitens columns, and keeps each as near to its old self as whitening can (ZCA).
+
+    A small model hardly sees a difference between two columns that nearly agree.
+    """
+
+    mean: Row
+    mixing: Float[np.ndarray, "columns columns"]
+    soften: OutlierSoftener
+
+    @classmethod
+    def fit(cls, v: Matrix) -> "Decorrelator":
+        mean, covariance = v.mean(axis=0, dtype=float), np.atleast_2d(np.cov(v.T))
+        variances, directions = np.linalg.eigh(covariance)
+        mixing = directions / np.sqrt(variances + _NOISE) @ directions.T
+        mixing /= np.sqrt(np.maximum(np.diag(mixing.T @ covariance @ mixing), 1e-12))
+        return cls(mean, mixing, OutlierSoftener.fit((v - mean) @ mixing))
+
+    def __call__(self, v: Matrix) -> Matrix:
+        return in_row_blocks(lambda v: self.soften((v - self.mean) @ self.mixing), v)

@@ -10,6 +10,7 @@ from tabloop_jax.config import QUANTILES
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference.context import Rows
 from tabloop_jax.inference.ensemble import Ensemble, Team
+from tabloop_jax.inference.normalise import exact_unit
 from tabloop_jax.inference.views import Views
 from tabloop_jax.tables import LEVELS
 
@@ -21,7 +22,7 @@ _LEAST_LEVEL = 1e-6
 
 
 class TargetScale(NamedTuple):
-    """Standardises in float64. `unit` is a power of two, so no square overflows or vanishes."""
+    """Standardises in float64."""
 
     unit: float
     mean: float
@@ -29,7 +30,7 @@ class TargetScale(NamedTuple):
 
     @classmethod
     def fit(cls, y: Float[np.ndarray, " rows"]) -> "TargetScale":
-        unit = np.ldexp(0.5, np.frexp(np.abs(y).max())[1])
+        unit = exact_unit(np.abs(y).max())
         if y.min() == y.max():
             return cls(unit, y[0] / unit, 1.0)
         return cls(unit, np.mean(y / unit), np.std(y / unit))

@@ -82,13 +82,13 @@ class SubsetEnsemble(ClassEnsemble):
         return self._part(0, 0).settled_loops(most, rng)
 
     def _part(self, member: int, group: int) -> ClassEnsemble:
-        order, labels, power = self.members[member]
+        order, labels, view = self.members[member]
         classes = np.flatnonzero(self.groups[member] == group)
         rows = np.flatnonzero(np.isin(self.y, classes))
         return ClassEnsemble(
             dataclasses.replace(self.runner, few_shapes=True),
-            take_rows({power: self.views[power]}, rows),
+            take_rows({view: self.views[view]}, rows),
             np.searchsorted(classes, self.y[rows]),
-            [Member(order, labels[classes].argsort().argsort(), power)],
+            [Member(order, labels[classes].argsort().argsort(), view)],
             self.temperature,
         )

@@ -1,4 +1,4 @@
-"""The two ways in which ensemble members see a standardised table."""
+"""The four ways in which ensemble members see a standardised table."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -6,16 +6,23 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Real
 
-from tabloop_jax.inference.normalise import Matrix, Normaliser
+from tabloop_jax.inference.normalise import Decorrelator, Matrix, Normaliser
 from tabloop_jax.inference.target_codes import TargetCodes
 
-# By `Member.power`: the table as it is, and with target codes and the power transform.
-Views = dict[bool, Float[np.ndarray, "columns rows"]]
+
+class View(NamedTuple):
+    power: bool = False  # Whether the columns get target codes and the power transform.
+    decorrelated: bool = False
+
+
+Views = dict[View, Float[np.ndarray, "columns rows"]]
 
 
 class Viewer(NamedTuple):
-    normalisers: dict[bool, Normaliser]
+    views: list[View]
     codes: dict[int, TargetCodes]  # By column.
+    normalisers: dict[bool, Normaliser]  # By `View.power`.
+    decorrelators: dict[bool, Decorrelator]  # Likewise.
 
     @classmethod
     def fit(
@@ -23,28 +30,35 @@ class Viewer(NamedTuple):
         z: Matrix,
         y: Real[np.ndarray, " rows"],
         categories: Sequence[int],
-        wanted: Collection[bool],
+        wanted: Collection[View],
         rng: np.random.RandomState,
     ) -> tuple["Viewer", Views]:
         """The viewer, and its views of the context."""
-        viewer, views = cls({}, {}), {}
-        for power in wanted:
+        viewer, tables = cls(sorted(wanted), {}, {}, {}), {}
+        for power in sorted({view.power for view in wanted}):
             table = z
             if power and categories:
                 table, shuffled = z.copy(), rng.permutation(len(y))
                 for j in categories:
                     viewer.codes[j], table[:, j] = TargetCodes.fit(z[:, j], y, shuffled)
             viewer.normalisers[power] = Normaliser.fit(table, power)
-            views[power] = viewer.normalisers[power](table).T.copy()
-        return viewer, views
+            tables[power] = viewer.normalisers[power](table)
+            if View(power, True) in wanted:
+                viewer.decorrelators[power] = Decorrelator.fit(tables[power])
+        return viewer, viewer._finish(tables)
 
     def __call__(self, z: Matrix) -> Views:
         coded = z.copy() if self.codes else z
         for j, codes in self.codes.items():
             coded[:, j] = codes(z[:, j])
-        return {
-            p: normalise(coded if p else z).T.copy() for p, normalise in self.normalisers.items()
-        }
+        return self._finish({p: f(coded if p else z) for p, f in self.normalisers.items()})
+
+    def _finish(self, normalised: dict[bool, Matrix]) -> Views:
+        def table(power: bool, decorrelated: bool) -> Matrix:
+            v = normalised[power]
+            return self.decorrelators[power](v) if decorrelated else v
+
+        return {view: table(*view).T.copy() for view in self.views}
 
 
 def count_rows(views: Views) -> int:
@@ -52,4 +66,4 @@ def count_rows(views: Views) -> int:
 
 
 def take_rows(views: Views, index: slice | np.ndarray) -> Views:
-    return {power: view[:, index] for power, view in views.items()}
+    return {view: table[:, index] for view, table in views.items()}

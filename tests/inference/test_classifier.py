@@ -36,7 +36,7 @@ def test_the_ensemble_is_the_mean_of_whole_forward_passes():
     classifier, loaded = fit(), weights.load_weights()
     ensemble, z = classifier.ensemble_, classifier.standardiser_(X.to_numpy())
     views = [
-        HostTable(classifier.viewer_(z)[m.power][m.order].T, m.labels[Y], 100)
+        HostTable(classifier.viewer_(z)[m.view][m.order].T, m.labels[Y], 100)
         for m in ensemble.members
     ]
     readout = jax.jit(TabLoop(loaded.config).readout)(

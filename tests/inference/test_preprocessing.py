@@ -27,7 +27,7 @@ def test_a_rare_indicator_is_softened():
 @given(st.integers(2, 60), st.integers(1, 12), st.integers(2, 12))
 def test_members_are_distinct_and_balanced(count, columns, classes):
     drawn = members.draw_members(count, columns, classes, np.random.RandomState(0))
-    assert len({(tuple(m.order), tuple(m.labels), m.power) for m in drawn}) == min(
+    assert len({(tuple(m.order), tuple(m.labels), m.view.power) for m in drawn}) == min(
         count, 2 * columns * classes
     )
     shown = np.bincount([m.labels[0] for m in drawn[::2]], minlength=classes)
