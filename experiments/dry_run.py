@@ -1,7 +1,6 @@
 """`launch --dry_run`: lowers a recipe's own programs for a TPU slice, and says what they need."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from tabloop_jax import runtime
 from tabloop_jax.config import TrainConfig
 from tabloop_jax.model import TabLoop
 from tabloop_jax.train import balance, batching, memory, slices
@@ -42,7 +42,7 @@ class Lowerer(Compiler):
 
 def dry_run(stages: Sequence[TrainConfig], accelerator_type: str) -> None:
     jax.config.update("jax_platforms", "cpu")  # On a TPU host, a running job keeps its chips.
-    gc.set_threshold(200_000)  # Traces are millions of live objects, in which to seek garbage.
+    runtime.collect_garbage_rarely()
     target = Slice.named(accelerator_type)
     for config in stages:
         batching.check_mesh(config, target.chips)

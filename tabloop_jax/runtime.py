@@ -1,6 +1,7 @@
 """Process-wide settings that commands opt into. Importing the package changes none of them."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -19,6 +20,11 @@ def use_compile_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "tabloop_jax" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+
+
+def collect_garbage_rarely() -> None:
+    """Imports and traces make millions of live objects, which Python would search for cycles."""
+    gc.set_threshold(200_000)
 
 
 def reuse_freed_memory() -> None:

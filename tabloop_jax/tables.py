@@ -23,6 +23,8 @@ from tabloop_jax.config import CLASSIFICATION, QUANTILES, REGRESSION
 LABEL_DTYPES = {CLASSIFICATION: np.int32, REGRESSION: np.float32}
 LEVELS = np.arange(1, QUANTILES + 1) / (QUANTILES + 1)
 
+Rows = Int[np.ndarray, " n"]  # Row numbers, or a class for each row.
+
 
 class Tables(NamedTuple):
     """A batch of tables. The three sizes are traced, so changing them compiles nothing."""

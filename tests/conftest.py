@@ -1,4 +1,3 @@
-import gc
 import os
 import tempfile
 
@@ -6,7 +5,7 @@ import hypothesis
 import jax
 import pytest
 
-from tabloop_jax import compiling
+from tabloop_jax import compiling, runtime
 
 # Workers and subprocesses share one compile cache, which lasts for this run of the tests.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -19,7 +18,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-gc.set_threshold(200_000)  # Traces are millions of live objects, in which to seek garbage.
+runtime.collect_garbage_rarely()
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None

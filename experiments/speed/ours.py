@@ -44,7 +44,7 @@ def finetune(job: Job, checkpoint: Path) -> Timing:
 
     settings = FitConfig(steps=TUNING_STEPS, held_out=0.1)  # The peer's share.
     return between_steps(
-        job.work(TabLoopClassifier(checkpoint, finetune=settings)), fitting, "adamw_step"
+        job.work(TabLoopClassifier(checkpoint, finetune=settings)), fitting, "gradients_in_threads"
     )
 
 

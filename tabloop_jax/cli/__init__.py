@@ -1,13 +1,13 @@
 """The `tabloop` command: its arguments, and errors as one line."""
 
 import argparse
-import gc
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tabloop_jax import runtime
 from tabloop_jax.cli import commands
 from tabloop_jax.config import FROM_SCRATCH, TASKS, FitConfig
 
@@ -89,9 +89,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_the_program() -> bool:
+    return Path(sys.argv[0]).name == "tabloop" or sys.orig_argv[1:3] == ["-m", "tabloop_jax"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    gc.set_threshold(200_000)  # Searching the imported modules for garbage takes half a second.
+    # Never restart a program that only calls the command.
+    if argv is None and _is_the_program() and getattr(args, "finetune", False):
+        runtime.restart_with_huge_pages()
+    runtime.collect_garbage_rarely()
     shown: set[str] = set()
 
     def show_once(message: Warning | str, *_: object, **__: object) -> None:

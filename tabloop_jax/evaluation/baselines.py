@@ -17,7 +17,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from tabloop_jax.config import CLASSIFICATION, REGRESSION
 from tabloop_jax.data.columns import Category, ColumnEncoder
 from tabloop_jax.evaluation import scores
-from tabloop_jax.evaluation.scores import Rows
+from tabloop_jax.tables import Rows
 
 _BOOSTING_LEVELS = 254  # Beyond this many levels, boosting takes a category's codes as numbers.
 Levels = np.ndarray  # How many each column has, or zero for a number.

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from sklearn import metrics
 from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 
 from tabloop_jax.config import CLASSIFICATION, REGRESSION
 from tabloop_jax.data.targets import as_numbers
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.tables import task_of
+from tabloop_jax.tables import Rows, task_of
 
-Rows = Int[np.ndarray, " n"]
 METRICS = {
     CLASSIFICATION: ["roc_auc", "log_loss", "accuracy"],
     REGRESSION: ["r2", "pinball", "coverage_80"],

@@ -14,8 +14,7 @@ from tabloop_jax.data import datasets, talent
 from tabloop_jax.data.targets import guess_task
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
-from tabloop_jax.evaluation.scores import Rows
-from tabloop_jax.tables import HostTable, task_of
+from tabloop_jax.tables import HostTable, Rows, task_of
 
 TABARENA_SUITE = 457
 _MANY_CLASSES = 100

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from tabloop_jax.data.datasets import read_ahead
 from tabloop_jax.evaluation import baselines, scores
-from tabloop_jax.evaluation.scores import Rows
 from tabloop_jax.evaluation.suites import Entry, Problem
 from tabloop_jax.files import write_text
 from tabloop_jax.inference.estimator import TabLoopEstimator
+from tabloop_jax.tables import Rows
 from tabloop_jax.weights import load_weights
 
 FORMAT_VERSION = 1  # Part of every digest, so a result of another version is never misread.

@@ -82,7 +82,7 @@ class Series:
         return fit_weights(
             network,
             network.init(seed),
-            lambda rng: self.draw(rng, config.query_rows),
+            lambda rng: [self.draw(rng, config.query_rows)],
             lambda params: errors(predictor(network, params), held_out)["mse"],
             config,
             seed,

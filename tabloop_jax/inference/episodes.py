@@ -1,8 +1,8 @@
 """Cuts one table into context and query rows, again and again, to fit weights to it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -16,11 +16,10 @@ from tabloop_jax.errors import TabLoopError
 from tabloop_jax.inference.members import Member, class_groups
 from tabloop_jax.inference.views import Views
 from tabloop_jax.model import Params, TabLoop
-from tabloop_jax.tables import HostTable, Tables, spans, stack, task_of
+from tabloop_jax.runtime import usable_cores
+from tabloop_jax.tables import HostTable, Rows, Tables, largest_divisor, spans, stack, task_of
 from tabloop_jax.train.fitting import Fitted, fit_weights
 from tabloop_jax.train.losses import SUPERVISED
-
-Rows = Int[np.ndarray, " n"]
 
 _MOST_CELLS = 2**19  # A very wide table gets fewer rows in a step.
 _KEPT_ELEMENTS = 2**23  # Beyond this many in one activation, a CPU's backprop recomputes.
@@ -49,9 +48,13 @@ class EpisodeLoss:
     temperature: float = 1.0
 
     def __call__(self, params: Params, episode: Episode) -> Float[Array, ""]:
+        return self.with_outputs(params, episode)[0]
+
+    def with_outputs(self, params: Params, episode: Episode) -> tuple[Array, Array]:
         start, (x, y, n_rows, n_context, n_columns) = self.model.min_context, episode.tables
         queries = Tables(x[:, start:], y[:, start:], n_rows - start, n_context - start, n_columns)
-        return SUPERVISED[self.model.config.task](self.outputs(params, episode), queries).mean()
+        outputs = self.outputs(params, episode)
+        return SUPERVISED[self.model.config.task](outputs, queries).mean(), outputs
 
     def outputs(self, params: Params, episode: Episode) -> Float[Array, "B rows C"]:
         """The logits or the quantiles of the rows from `model.min_context` on."""
@@ -64,9 +67,7 @@ class EpisodeLoss:
         return jnp.where(is_class, outputs / self.temperature, -1e9)
 
 
-@functools.partial(compiling.jit, static_argnums=0)
-def _evaluate(loss: EpisodeLoss, params: Params, episode: Episode) -> tuple[Array, Array]:
-    return loss(params, episode), loss.outputs(params, episode)
+_evaluate = compiling.jit(EpisodeLoss.with_outputs, static_argnums=0)
 
 
 class Episodes:
@@ -132,7 +133,14 @@ class Episodes:
         def validate(params: Params) -> float:
             return self.evaluate(loss, params, held_out)[0]
 
-        return fit_weights(loss, params, self.draw, validate, self.config, seed, progress)
+        members = self.config.members
+        count = largest_divisor(members, usable_cores()) if jax.default_backend() == "cpu" else 1
+
+        def draw_parts(rng: np.random.Generator) -> list[Episode]:
+            episode = self.draw(rng)
+            return [jax.tree.map(itemgetter(s), episode) for s in spans(members, members // count)]
+
+        return fit_weights(loss, params, draw_parts, validate, self.config, seed, progress)
 
     def _context_size(self, rows: int) -> int:
         return min(self.context, rows - min(self.queries, max(1, rows // 5)) * (rows > 1))

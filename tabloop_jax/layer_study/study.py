@@ -10,11 +10,11 @@ import pandas as pd
 from tabloop_jax.data.columns import ColumnEncoder, as_frame
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
-from tabloop_jax.evaluation.scores import Rows
 from tabloop_jax.layer_study import geometry
 from tabloop_jax.layer_study.interventions import interventions
 from tabloop_jax.layer_study.models import LayeredModel, States, intact_order
 from tabloop_jax.layer_study.probes import Probabilities, probabilities, probe_predictions
+from tabloop_jax.tables import Rows
 
 LOOPS = 32  # How far a looped model is followed.
 COMPARED_LOOPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)

@@ -10,10 +10,10 @@ import pandas as pd
 from tabloop_jax.data.table_files import write_table
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import sweep
-from tabloop_jax.evaluation.scores import Rows
 from tabloop_jax.evaluation.suites import Entry
 from tabloop_jax.layer_study.models import CheckpointModel, LayeredModel
 from tabloop_jax.layer_study.study import study_table
+from tabloop_jax.tables import Rows
 
 TABLES = (
     *("interventions", "exits", "probes", "similarity"),

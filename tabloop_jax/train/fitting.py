@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grain
@@ -43,38 +44,59 @@ def learning_rate(step: int, config: FitConfig) -> float:
     return config.learning_rate * min(step / warmup, cosine)
 
 
-@functools.partial(compiling.jit, static_argnums=0, donate_argnums=(1, 2))
-def adamw_step(
-    loss: Loss, params: Params, state: Any, batch: Any, rate: ArrayLike, decay: ArrayLike
+@functools.partial(compiling.jit, static_argnums=0)
+def _gradient(loss: Loss, params: Params, batch: Any) -> Params:
+    return jax.grad(loss)(params, batch)
+
+
+@functools.partial(compiling.jit, donate_argnums=(0, 1))
+def _adamw(
+    params: Params, state: Any, gradients: list[Params], rate: ArrayLike, decay: ArrayLike
 ) -> tuple[Params, Any]:
-    direction, state = _DIRECTION.update(jax.grad(loss)(params, batch), state)
+    mean = jax.tree.map(lambda *parts: sum(parts) / len(parts), *gradients)
+    direction, state = _DIRECTION.update(mean, state)
     return jax.tree.map(lambda p, d: p - rate * (d + decay * p), params, direction), state
+
+
+def gradients_in_threads(
+    pool: Executor, loss: Loss, params: Params, parts: Sequence[Any]
+) -> list[Params]:
+    """A CPU's cores do more for a part of the batch each than for the whole batch together."""
+    return list(pool.map(lambda part: jax.block_until_ready(_gradient(loss, params, part)), parts))
 
 
 def fit_weights(
     loss: Loss,
     params: Params,
-    draw_batch: Callable[[np.random.Generator], Any],
+    draw_parts: Callable[[np.random.Generator], Sequence[Any]],
     validate: Callable[[Params], float],
     config: FitConfig,
     seed: int,
     progress: bool = False,
 ) -> Fitted:
-    """Returns the weights that validated best. Ones that are not finite never do."""
+    """Returns the weights that validated best. Ones that are not finite never do.
+
+    A step follows the mean loss of the parts that it draws, which run at the same time.
+    """
     compiling.make_room()
     steps = grain.MapDataset.range(config.steps)
-    batches = steps.map(lambda step: draw_batch(np.random.default_rng([seed, step])))
+    batches = steps.map(lambda step: draw_parts(np.random.default_rng([seed, step])))
     ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
     zeros = jax.tree.map(
         lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_DIRECTION.init, params)
     )
     live, state = jax.device_put(jax.tree.map(np.array, (params, zeros)))
-    best = Fitted(params, 0, losses := {0: validate(live)})
-    with tqdm(desc="training", total=config.steps, leave=False, disable=not progress) as bar:
-        for step, batch in enumerate(batches.to_iter_dataset(ahead), start=1):
+    losses: dict[int, float] = {}
+    best = Fitted(params, 0, losses)
+    bar = tqdm(desc="training", total=config.steps, leave=False, disable=not progress)
+    with bar, ThreadPoolExecutor(config.members + 1) as pool:
+        untrained = pool.submit(validate, live)  # It compiles while the first gradient does.
+        for step, parts in enumerate(batches.to_iter_dataset(ahead), start=1):
+            gradients = gradients_in_threads(pool, loss, live, parts)
+            losses[0] = untrained.result()
             rates = learning_rate(step, config), config.weight_decay
-            # Waiting for the step before keeps the bar true, and one batch queued at most.
-            live, state = adamw_step(loss, jax.block_until_ready(live), state, batch, *rates)
+            live, state = _adamw(live, state, gradients, *rates)
+            del gradients
             bar.update()
             if step % config.validate_every and step < config.steps:
                 continue

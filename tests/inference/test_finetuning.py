@@ -24,7 +24,7 @@ def distance(params, batch):
 
 def fit(validate, config=FAST):
     return fitting.fit_weights(
-        distance, {"w": np.ones(3, "f4")}, lambda _: 5.0, validate, config, 0
+        distance, {"w": np.ones(3, "f4")}, lambda _: [3.0, 7.0], validate, config, 0
     )
 
 
@@ -56,7 +56,7 @@ def test_context_queries_and_held_out_rows_are_disjoint(rows, classes, seed):
     train, held_out = hold_out(y, rows // 6, rng)
     assert sorted([*train, *held_out]) == list(numbers) and (not classes or set(y[train]) == set(y))
     members = draw_members(4, 1, count_labels(y), rng)
-    episodes = Episodes({False: numbers[None], True: numbers[None]}, y, members, train, FitConfig())
+    episodes = Episodes({m.view: numbers[None] for m in members}, y, members, train, FitConfig())
     (x, labels, n_rows, n_context, _), outputs = episodes.draw(np.random.default_rng(seed))
     for i, n in enumerate(n_rows):
         used = x[i, :n, 0].astype(int)
