@@ -9,6 +9,7 @@ from pathlib import Path
 from absl import app, flags, logging
 from ml_collections import config_flags
 
+from experiments.configs import stages_of
 from tabloop_jax import runtime
 from tabloop_jax.config import TrainConfig, from_dict
 from tabloop_jax.errors import TabLoopError
@@ -28,7 +29,8 @@ def read_curriculum(folder: Path) -> list[tuple[TrainConfig, Path]]:
     recipe, stages = runpy.run_path(file), []
     if "STAGES" not in recipe or "stage" in variant:
         raise TabLoopError("--curriculum needs a recipe with STAGES, and a variant with no stage")
-    for n in range(1, len(recipe["STAGES"]) + 1):
+    count = len(stages_of(variant, recipe["STAGES"], recipe.get("REGRESSION_STAGES", ())))
+    for n in range(1, count + 1):
         config = recipe["get_config"](f"{variant}_stage{n}")
         config.update_from_flattened_dict(config_flags.get_override_values(flag))
         config.init_from = str(folder / f"stage{n - 1}") if n > 1 else config.init_from

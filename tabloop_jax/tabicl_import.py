@@ -13,7 +13,6 @@ from tabloop_jax.model import Params
 
 HUB_REPOSITORY = "jingang/TabICL"
 HUB_FILE = "tabicl-{}-v2-20260212.ckpt"
-ROPE_LAYOUTS = ("half-split", "interleaved")
 _INSTALL = 'install the extra for TabICLv2 checkpoints: pip install ".[torch]"'
 
 SIZES = {

@@ -111,3 +111,10 @@ def test_feedback_trains_at_one_depth():
     config = paper_config("feedback", 1)
     with pytest.raises(TabLoopError, match="one depth"):
         dataclasses.replace(config, depth=TrainConfig().depth)
+
+
+def test_regression_may_have_fewer_stages():
+    assert bundled.get_config("regression_stage3").steps == bundled.REGRESSION_STAGES[2].steps
+    assert bundled.get_config("stage4").steps == bundled.STAGES[3].steps
+    with pytest.raises(TabLoopError, match="to _stage3"):
+        bundled.get_config("regression_stage4")

@@ -148,5 +148,7 @@ def test_the_regressor_matches(tmp_path):
     peer.fit(x, y)
     expected = np.c_[peer.predict(test), peer.predict(test, output_type="quantiles", alphas=levels)]
     ours = TabLoopRegressor(path, n_estimators=1).fit(x, y).predict_with_quantiles(test, levels)
+    members = TabLoopRegressor(path).fit(x, y).ensemble_.members
+    assert not any(member.view.decorrelated for member in members)
     assert expected[:, 2].std() > 1e-3 * y.std()
     np.testing.assert_allclose(ours, expected, atol=1e-4 * y.std(), rtol=0)

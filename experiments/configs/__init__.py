@@ -54,12 +54,20 @@ def as_regression(config: TrainConfig) -> TrainConfig:
     return replace(config, model=model, sweep=config.sweep and "diabetes")
 
 
+def stages_of(
+    variant: str, stages: Sequence[TrainConfig], regression: Sequence[TrainConfig] = ()
+) -> Sequence[TrainConfig]:
+    """Regression may have its own stages."""
+    return regression if regression and REGRESSION in variant else stages
+
+
 def of_stage(
     stages: Sequence[TrainConfig], variant: str, regression: Sequence[TrainConfig] = ()
 ) -> ConfigDict:
-    """The stage, the arm and the task that a variant names. Regression may have its own stages."""
+    """The stage, the arm and the task that a variant names."""
+    stages = stages_of(variant, stages, regression)
     arm, is_regression, stage = parse_variant(variant, len(stages))
-    recipe = with_arm((regression if is_regression and regression else stages)[stage - 1], arm)
+    recipe = with_arm(stages[stage - 1], arm)
     config = editable(as_regression(recipe) if is_regression else recipe)
     config.stage = stage  # Set last: a later stage is valid only once `init_from` is given too.
     return config

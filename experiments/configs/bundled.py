@@ -109,20 +109,39 @@ STAGE_4 = replace(
     checkpoint_every=10,
 )
 STAGES = (STAGE_1, STAGE_2, STAGE_3, STAGE_4)
-# The regressor starts from the classifier. The bundled one is stage 3. Stage 4 mixes all lengths,
-# which widens its intervals on short tables, and costs accuracy on long ones.
-REGRESSION_STAGES = (
-    replace(STAGE_1, steps=1500),
-    replace(STAGE_2, steps=400),
-    replace(STAGE_3, steps=120),
-    replace(
-        STAGE_3,
-        prior=replace(STAGE_3.prior, min_rows=64, max_columns=16, row_buckets=(256,)),
-        depth=DepthConfig(min_loops=2, max_loops=2),
-        optim=replace(STAGE_3.optim, muon_lr=4e-4),
-        steps=260,
+# The regressor starts from the classifier. Its later stages have contexts of every length: a model
+# that ends on long ones alone is too sure of itself on short ones.
+REGRESSION_2 = replace(
+    STAGE_1,
+    prior=replace(
+        STAGE_1.prior,
+        min_rows=384,
+        max_rows=384,
+        min_context=0.1,
+        max_context=0.85,
+        max_columns=22,
+        column_buckets=(6, 10, 16),
     ),
+    optim=replace(STAGE_1.optim, muon_lr=2e-3),
+    steps=4000,
+    micro_batch_rows=384,
+    heldout_tables=0,
 )
+REGRESSION_3 = replace(
+    REGRESSION_2,
+    prior=replace(
+        STAGE_3.prior,
+        min_context=0.05,
+        max_context=0.9,
+        max_columns=28,
+        column_buckets=(10, 18),
+    ),
+    depth=DepthConfig(min_loops=1, max_loops=3),
+    optim=replace(STAGE_3.optim, muon_lr=5e-4, adam_lr=1e-3),
+    steps=700,
+    batch_size=4,
+)
+REGRESSION_STAGES = (replace(STAGE_1, steps=1500), REGRESSION_2, REGRESSION_3)
 
 
 def get_config(variant: str = "") -> ConfigDict:

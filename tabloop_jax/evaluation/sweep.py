@@ -23,6 +23,7 @@ from tabloop_jax.tables import Rows
 from tabloop_jax.weights import load_weights
 
 FORMAT_VERSION = 1  # Part of every digest, so a result of another version is never misread.
+_ENSEMBLE_VERSION = 2  # Raised when the same weights and settings come to predict otherwise.
 Record = dict[str, Any]
 
 
@@ -53,7 +54,9 @@ def checkpoint(name: str, estimator: TabLoopEstimator, loops: int | None = None)
         records = scores.scores_by_loop(estimator, x, labels, train, test, most)
         return [{**records[0], "loops": None}] if weights.config.untied else records
 
-    return Method(name, digest(settings, most, *jax.tree.leaves(weights.params)), run)
+    return Method(
+        name, digest(_ENSEMBLE_VERSION, settings, most, *jax.tree.leaves(weights.params)), run
+    )
 
 
 def evaluate(

@@ -36,7 +36,7 @@ def count_labels(y: Real[np.ndarray, " rows"]) -> int:
 def draw_members(
     count: int, columns: int, classes: int, rng: np.random.RandomState, decorrelate: bool = False
 ) -> list[Member]:
-    """Rows of a random Latin square, with the label shifts in turn, each in two opposite views.
+    """Rows of a random Latin square, with the label shifts in turn, each with both normalisations.
 
     There are at most 2 * columns * classes different members. A single member changes nothing.
     For subsets, labels are shuffled rather than shifted, so that each member has its own groups.
@@ -50,7 +50,7 @@ def draw_members(
         order = symbols[(rows[pair % columns] + positions) % columns]
         shift = (pair + pair // math.lcm(columns, classes)) % classes
         # Among eight members, each view meets both signs of a target, or both of two labels.
-        view = View(bool(power), decorrelate and (pair + pair // 2 + power) % 2 == 1)
+        view = View(bool(power), decorrelate and pair % 4 in (1, 2))
         members.append(Member(order, (np.arange(classes) - shift) % classes, view))
     while uses_subsets(count, classes):
         members = [member._replace(labels=rng.permutation(classes)) for member in members]

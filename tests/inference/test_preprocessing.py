@@ -1,6 +1,7 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import linalg
 from sklearn.preprocessing import PowerTransformer
 
 from tabloop_jax import ModelConfig
@@ -22,6 +23,22 @@ def test_a_rare_indicator_is_softened():
     z = normalise.Standardiser.fit(x)(x)
     assert round(z.max(), 2) == 9.95
     assert round(float(normalise.Normaliser.fit(z, use_power=False)(z).max()), 2) == 2.29
+
+
+@given(st.integers(2, 9), st.integers(0, 99))
+def test_decorrelation_is_the_inverse_square_root_of_the_covariance(columns, seed):
+    rng = np.random.default_rng(seed)
+    v = rng.uniform(-1, 1, (400, columns)) @ rng.normal(size=(columns, columns))
+    v[:, -1] = v[:, 0]  # A copied column leaves a direction with no variance.
+    covariance = np.cov(v[:300].T) + 0.02 * np.eye(columns)
+    expected = (v - v[:300].mean(axis=0)) @ linalg.inv(linalg.sqrtm(covariance))
+    expected /= expected[:300].std(axis=0, ddof=1)
+    np.testing.assert_allclose(normalise.Decorrelator.fit(v[:300])(v), expected, atol=1e-4)
+
+
+def test_eight_members_see_each_view_with_each_sign():
+    drawn = members.draw_members(8, 5, 2, np.random.RandomState(0), decorrelate=True)
+    assert len({(m.view, m.sign) for m in drawn}) == 8
 
 
 @given(st.integers(2, 60), st.integers(1, 12), st.integers(2, 12))

@@ -93,3 +93,10 @@ def test_a_checkpoint_of_the_other_task_is_refused():
     with pytest.raises(TabLoopError, match="is a classifier"):
         fit(checkpoint=weights.BUNDLED["classification"])
     assert weights.BUNDLED["regression"].stat().st_size <= 10e6
+
+
+def test_it_finds_the_difference_of_two_columns_that_nearly_agree():
+    rng = np.random.default_rng(0)
+    x = 10 * rng.normal(size=(120, 1)) + rng.normal(size=(120, 4))
+    y = x[:, 0] - x[:, 1]
+    assert TabLoopRegressor().fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.6

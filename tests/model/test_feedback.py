@@ -8,6 +8,7 @@ import pytest
 from scipy import special
 
 from tabloop_jax import Schedule, TabLoop, TabLoopClassifier, TabLoopError
+from tabloop_jax.inference.views import View
 from tabloop_jax.model import attention, block
 from tabloop_jax.tables import stack
 from tabloop_jax.weights import Weights
@@ -115,7 +116,7 @@ def test_the_classifier_runs_such_a_checkpoint_from_one_pass_of_the_context(tmp_
     x, y, _ = random_table(1, 50, 40, 3)
     classifier = TabLoopClassifier(path, n_estimators=1, temperature=1, kv_cache=True)
     by_loop = classifier.fit(x[:40], y[:40]).predict_proba_by_loop(x[40:])
-    seen = classifier.viewer_(classifier.standardiser_(x))[False].T
+    seen = classifier.viewer_(classifier.standardiser_(x))[View()].T
     tables = stack([TABLE._replace(x=seen, y=y, n_context=40)], 50, 3)
     logits = jax.jit(MODEL.readout)(PARAMS, tables).logits[:, 0, 40:, :3]
     np.testing.assert_allclose(by_loop, special.softmax(logits, axis=-1), atol=1e-4)
