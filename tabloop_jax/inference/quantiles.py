@@ -76,7 +76,7 @@ class QuantileEnsemble(Ensemble):
             mean = q.mean(-1, float)[..., None]
             if not len(levels):
                 return mean
-            spread = self.temperature * self._widening * (at_levels(np.sort(q), levels) - mean)
+            spread = self.temperature * (at_levels(np.sort(q), levels) - mean)
             return np.concatenate([mean, mean + spread], axis=-1)
 
         def answer(team: Team, queries: Rows, n: int) -> np.ndarray:
@@ -90,12 +90,6 @@ class QuantileEnsemble(Ensemble):
 
         shape = (len(loops), 1 + len(levels))
         return self._mean_over_members(answer, views, shape, progress).swapaxes(0, 1)
-
-    @property
-    def _widening(self) -> float:
-        """A model file may record that its quantiles are too narrow on short tables."""
-        rule = self.runner.weights.origin.get("widen")
-        return max(1, rule["below_rows"] / len(self.y)) ** rule["power"] if rule else 1.0
 
     def _change(self, before: Quantiles, now: Quantiles) -> float:
         """The KL divergence that a shift of this size would make in a normal distribution."""
