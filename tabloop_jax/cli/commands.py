@@ -78,7 +78,8 @@ def forecast(args: Namespace) -> None:
     settings = args.horizon, args.lookback, args.rounds, args.steps
     model = TabLoopForecaster(*settings, progress=sys.stderr.isatty(), random_state=args.seed)
     future = model.fit(table, time).predict()
-    print(f"held-out mean squared error, standardised: {model.scores_.round(4).to_dict()}")
+    errors = ", ".join(f"{name} {error:.4f}" for name, error in model.scores_.items())
+    print(f"held-out mean squared error, standardised: {errors}")
     write_table(args.output, future.reset_index(allow_duplicates=True))
     model.plot(plot)
     print(f"wrote {len(future)} steps to {args.output}, and drew {plot}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 _LANES = 128  # A TPU kernel's operands are padded to this in their last axis.
 
@@ -25,7 +26,9 @@ class Memory(NamedTuple):
 def estimate(traced: jax.stages.Traced) -> Memory:
     """For a program that is one `shard_map`."""
     (body,) = (e.params["jaxpr"] for e in traced.jaxpr.eqns if e.primitive.name == "shard_map")
-    return Memory(_bytes(body.invars), _bytes(body.outvars), _scratch(body))
+    # What no output depends on, such as the keys that a scan keeps for a cache, is never made.
+    needed, _ = partial_eval.dce_jaxpr(body, [True] * len(body.outvars))
+    return Memory(_bytes(body.invars), _bytes(body.outvars), _scratch(needed))
 
 
 def _scratch(jaxpr: core.Jaxpr) -> int:

@@ -93,6 +93,14 @@ def test_the_memory_estimate_is_near_the_compilers_plan(recompute):
     assert estimate.scratch == pytest.approx(plan.temp_size_in_bytes, rel=0.4)
 
 
+def test_the_memory_estimate_leaves_out_what_nothing_reads():
+    def final(x):
+        return jax.lax.scan(lambda x, _: (jnp.sin(x), x), x, length=100)[0]
+
+    traced = sharded(final, data_mesh(), (SPLIT,), SPLIT).trace(jnp.ones(4000))
+    assert 4000 <= memory.estimate(traced).scratch <= 3 * 4000
+
+
 @pytest.mark.parametrize("config", paper.STAGES)
 def test_work_is_even_up_to_a_group_and_larger_groups_make_it_even(config):
     assert balance.imbalance(config, 8) == pytest.approx(1)
