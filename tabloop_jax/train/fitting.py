@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grain
@@ -58,11 +58,23 @@ def _adamw(
     return jax.tree.map(lambda p, d: p - rate * (d + decay * p), params, direction), state
 
 
+def _submit(pool: Executor, function: Callable, *inputs: Any) -> Future:
+    """Runs on the caller's default device, which another thread does not inherit."""
+    device = jax.config.values["jax_default_device"]
+
+    def call() -> Any:
+        with jax.default_device(device):
+            return jax.block_until_ready(function(*inputs))
+
+    return pool.submit(call)
+
+
 def gradients_in_threads(
     pool: Executor, loss: Loss, params: Params, parts: Sequence[Any]
 ) -> list[Params]:
     """A CPU's cores do more for a part of the batch each than for the whole batch together."""
-    return list(pool.map(lambda part: jax.block_until_ready(_gradient(loss, params, part)), parts))
+    futures = [_submit(pool, _gradient, loss, params, part) for part in parts]
+    return [future.result() for future in futures]
 
 
 def fit_weights(
@@ -90,7 +102,7 @@ def fit_weights(
     best = Fitted(params, 0, losses)
     bar = tqdm(desc="training", total=config.steps, leave=False, disable=not progress)
     with bar, ThreadPoolExecutor(config.members + 1) as pool:
-        untrained = pool.submit(validate, live)  # It compiles while the first gradient does.
+        untrained = _submit(pool, validate, live)  # It compiles while the first gradient does.
         for step, parts in enumerate(batches.to_iter_dataset(ahead), start=1):
             gradients = gradients_in_threads(pool, loss, live, parts)
             losses[0] = untrained.result()

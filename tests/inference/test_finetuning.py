@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -43,6 +44,13 @@ def test_it_stops_early_and_returns_the_best_weights():
     fitted = fit(lambda p: seen.append(np.array(p["w"])) or next(losses))
     assert fitted.best_step == 10 and max(fitted.losses) == 50
     np.testing.assert_array_equal(fitted.params["w"], seen[1])
+
+
+def test_every_thread_works_on_the_callers_device():
+    device, seen = jax.devices()[2], set()
+    with jax.default_device(device):
+        fit(lambda p: seen.add((p["w"] + 1).device) or 1.0)
+    assert seen == {device}
 
 
 @given(st.integers(20, 300), st.sampled_from([0, 2, 7, 19]), st.integers(0, 99))
