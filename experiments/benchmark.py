@@ -14,6 +14,7 @@ from absl import flags
 
 from experiments import command
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 CASES = flags.DEFINE_list("cases", None, "What to time. By default, all that suits the hardware.")
 OUTPUT = flags.DEFINE_string("output", None, "A CSV file, rewritten after each result.")
@@ -50,7 +51,7 @@ def main() -> None:
             print(f"{row['work']}: {figures.replace(', floor nan', '')}", flush=True)
             rows.append({**row, "machine": machine.name})
             if OUTPUT.value:
-                write_table(Path(OUTPUT.value), pd.DataFrame(rows))
+                write_table(local_path(OUTPUT.value), pd.DataFrame(rows))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from experiments.configs import stages_of
 from tabloop_jax import runtime
 from tabloop_jax.config import TrainConfig, from_dict
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 
 def define_config(default: str) -> Callable[[], TrainConfig]:
@@ -41,7 +42,7 @@ def read_curriculum(folder: Path) -> list[tuple[TrainConfig, Path]]:
 def local_folder(workdir: str | None) -> Path:
     if not workdir or "://" in workdir:
         raise TabLoopError(f"--workdir must be a local folder, not {workdir!r}")
-    return Path(workdir)
+    return local_path(workdir)
 
 
 def seeds(words: Sequence[str] | None) -> list[int]:

@@ -17,6 +17,7 @@ from experiments import command
 from tabloop_jax import runtime
 from tabloop_jax.config import CLASSIFICATION, TASKS
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 if TYPE_CHECKING:
     from tabloop_jax.evaluation.suites import Entry
@@ -104,9 +105,9 @@ def main() -> None:
 
     if PUBLIC.value and not SUITE.value.startswith("tabarena"):
         raise TabLoopError("--public_results are comparable only on TabArena's own splits")
-    if DATA.value and Path(DATA.value).resolve() == workdir.resolve():
+    if DATA.value and local_path(DATA.value).resolve() == workdir.resolve():
         raise TabLoopError("--workdir must differ from --data, or results would count as tables")
-    public = comparison.read_public(Path(PUBLIC.value)) if PUBLIC.value else None
+    public = comparison.read_public(local_path(PUBLIC.value)) if PUBLIC.value else None
     task = find_task()
     methods, suite = find_methods(task), find_suite(workdir, task)
     print(f"task: {task}")

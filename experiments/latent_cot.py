@@ -17,6 +17,7 @@ from experiments import command
 from experiments.latent.arms import Study
 from tabloop_jax import runtime
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +110,7 @@ def main() -> None:
 
     from experiments.latent.runs import run_all
 
-    problems = load_all(find_files(Path(DATA.value), workdir), study, workdir)
+    problems = load_all(find_files(local_path(DATA.value), workdir), study, workdir)
     report(run_all(study.arms, problems, seeds, workdir / "cache"), study, workdir)
 
 

@@ -16,6 +16,7 @@ from absl import flags
 from experiments import command
 from tabloop_jax import runtime
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,10 +76,8 @@ def summarise(tables: dict[str, "pd.DataFrame"], counts: "pd.DataFrame") -> None
 
 
 def main() -> None:
-    workdir = Path(WORKDIR.value or "")
-    if not WORKDIR.value or "://" in WORKDIR.value:
-        raise TabLoopError(f"--workdir must be a local folder, not {WORKDIR.value!r}")
-    if DATA.value and Path(DATA.value).resolve() == workdir.resolve():
+    workdir = command.local_folder(WORKDIR.value)
+    if DATA.value and local_path(DATA.value).resolve() == workdir.resolve():
         raise TabLoopError("--workdir must differ from --data, or results would count as tables")
     if SUITE.value != "folder" and (MAX_TRAIN.present or MAX_TEST.present):
         raise TabLoopError(f"only a folder's tables are cut; {SUITE.value} has splits of its own")

@@ -11,6 +11,7 @@ from experiments import command, plots, prior_tables
 from tabloop_jax import runtime
 from tabloop_jax.data.saved_tables import save_tables
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 read_config = command.define_config(str(Path(__file__).with_name("configs") / "paper.py"))
 TABLES = flags.DEFINE_integer("tables", 512, "How many tables to make.", lower_bound=1)
@@ -20,7 +21,7 @@ PLOT = flags.DEFINE_bool("plot", False, "Also draw the first tables, in a .png b
 
 
 def main() -> None:
-    config, output = read_config(), Path(OUTPUT.value)
+    config, output = read_config(), local_path(OUTPUT.value)
     if output.suffix != ".npz":
         raise TabLoopError(f"--output must end in .npz, unlike {output}")
     runtime.use_compile_cache()

@@ -79,6 +79,11 @@ class ModelConfig(_Validated):
         return QUANTILES if self.task == REGRESSION else MAX_CLASSES
 
     @property
+    def scored_loops(self) -> int:
+        """How many loops an evaluation follows by default."""
+        return 1 if self.untied else 2 * self.loops
+
+    @property
     def feeds_back(self) -> bool:
         return self.feedback not in ("none", "head")
 

@@ -10,11 +10,20 @@ from typing import Any
 
 from tabloop_jax.errors import TabLoopError
 
+_SOFTWARE = "tabloop_jax"
+
+
+def local_path(name: str | os.PathLike) -> Path:
+    """A shell leaves the tilde in --flag=~/file alone, so it is expanded here."""
+    if "://" in str(name):
+        raise TabLoopError(f"{name} is not a local path")
+    return Path(os.path.expanduser(name))
+
 
 def locate(name: str | os.PathLike) -> Path:
     """A local path, or a gs:// one that has the same interface."""
     if "://" not in str(name):
-        return Path(name)
+        return local_path(name)
     if not str(name).startswith("gs://") or not str(name).removeprefix("gs://").strip("/"):
         raise TabLoopError(f"{name} is neither a local path nor gs://BUCKET/...")
     from upath import UPath
@@ -54,7 +63,12 @@ def write_text(path: Path, text: str) -> None:
 
 def save_figure(figure: Any, path: Path) -> None:
     with replacing(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=120)
+        figure.savefig(temporary, format="png", dpi=120, metadata={"Software": _SOFTWARE})
+
+
+def is_our_figure(path: Path) -> bool:
+    with path.open("rb") as file:
+        return f"Software\0{_SOFTWARE}".encode() in file.read(256)
 
 
 @contextlib.contextmanager

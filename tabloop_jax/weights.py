@@ -32,6 +32,7 @@ BUNDLED = {
 }
 TABICL_V2 = "tabicl-v2"
 _METADATA_KEY = "tabloop_jax"
+_TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +74,15 @@ class Weights:
 
     def save(self, path: Path | str, half: bool = False) -> None:
         """Writes a model file. `half` rounds the weights to float16."""
+        if (path := locate(path)).suffix.lower() in _TORCH_SUFFIXES:
+            raise TabLoopError(f"{path} would be loaded as PyTorch's: end it in .safetensors")
         config = dataclasses.asdict(self.config)
         record = {"format_version": FORMAT_VERSION, "config": config, "origin": self.origin}
         dtype = np.float16 if half else np.float32
         tensors = {k: np.ascontiguousarray(v, dtype) for k, v in _flat(self.params).items()}
         if half and not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise TabLoopError("a weight is too large for float16")
-        with replacing(locate(path)) as temporary:
+        with replacing(path) as temporary:
             temporary.write_bytes(
                 safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(record)})
             )
@@ -102,7 +105,7 @@ def load_weights(
 
 
 def _load(path: Path, rope: str | None) -> Weights:
-    path = path if in_bucket(path) else path.expanduser().absolute()
+    path = path if in_bucket(path) else path.absolute()
     if not path.exists():
         raise TabLoopError(f"there is no checkpoint at {path}")
     if in_bucket(path):
@@ -134,7 +137,7 @@ def _read(path: Path, rope: str | None, _stamp: tuple) -> Weights:
         origin = {"step": saved.step, "flops": saved.progress["flops"], "recipe": recipe}
         return Weights(saved.config.model, saved.params, origin)
     with on_disk(path) as file:
-        if path.suffix.lower() in (".ckpt", ".pt", ".pth"):
+        if path.suffix.lower() in _TORCH_SUFFIXES:
             return Weights(*tabicl_import.read_checkpoint(file, rope), {"tabicl": path.name})
         return _read_model_file(file)
 

@@ -138,7 +138,7 @@ REGRESSION_3 = replace(
     ),
     depth=DepthConfig(min_loops=1, max_loops=3),
     optim=replace(STAGE_3.optim, muon_lr=5e-4, adam_lr=1e-3),
-    steps=700,
+    steps=1000,
     batch_size=4,
 )
 REGRESSION_STAGES = (replace(STAGE_1, steps=1500), REGRESSION_2, REGRESSION_3)

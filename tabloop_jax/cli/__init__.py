@@ -10,6 +10,7 @@ from typing import Any
 from tabloop_jax import runtime
 from tabloop_jax.cli import commands
 from tabloop_jax.config import FROM_SCRATCH, TASKS, FitConfig
+from tabloop_jax.files import local_path
 
 
 def _loops(text: str) -> int | str:
@@ -53,33 +54,33 @@ def _parser() -> argparse.ArgumentParser:
         return subparser.add_argument
 
     add = command(commands.predict, "predict for the rows of a file", table, tunable, reading)
-    add("--train", type=Path, required=True, help=labelled)
-    add("--test", type=Path, required=True, help="rows to predict for: CSV or Parquet")
-    add("--output", type=Path, required=True, help="a .csv or .parquet to write")
+    add("--train", type=local_path, required=True, help=labelled)
+    add("--test", type=local_path, required=True, help="rows to predict for: CSV or Parquet")
+    add("--output", type=local_path, required=True, help="a .csv or .parquet to write")
     add("--n-loops", type=_loops, help='a count, or "auto" (default: as trained)')
     add("--quantiles", type=_levels, default=[], help="of a numeric target, such as 0.1,0.9")
 
     add = command(commands.evaluate, "cross-validate", table, tunable, reading, n_loops=None)
-    add("--data", type=Path, required=True, help=labelled)
+    add("--data", type=local_path, required=True, help=labelled)
     add("--folds", type=int, default=5, help="default: 5")
     add("--max-loops", type=int, help="default: twice the checkpoint's depth")
 
     add = command(commands.finetune, "train a model on a file", table, reading, finetune=True)
-    add("--train", type=Path, required=True, help=labelled)
-    add("--output", type=Path, required=True, help="the .safetensors to write")
+    add("--train", type=local_path, required=True, help=labelled)
+    add("--output", type=local_path, required=True, help="the .safetensors to write")
     add("--n-loops", type=int, help="default: as trained")
 
     add = command(commands.export, "write a checkpoint as one model file")
     add("--checkpoint", required=True, help=sources)
-    add("--output", type=Path, required=True, help="the .safetensors to write")
+    add("--output", type=local_path, required=True, help="the .safetensors to write")
     add("--task", choices=TASKS, help='picks the regressor or classifier of "tabicl-v2"')
     add("--half", action="store_true", help="round the weights to float16, for half the size")
     add("--rope", choices=("half-split", "interleaved"), help="for a .ckpt that does not record it")
 
     add = command(commands.forecast, "train on a time series, and continue it", reading)
-    add("--data", type=Path, required=True, help="a row for each time: CSV or Parquet")
-    add("--output", type=Path, required=True, help="a .csv or .parquet to write")
-    add("--plot", type=Path, help="the .png to draw (default: beside the output)")
+    add("--data", type=local_path, required=True, help="a row for each time: CSV or Parquet")
+    add("--output", type=local_path, required=True, help="a .csv or .parquet to write")
+    add("--plot", type=local_path, help="the .png to draw (default: beside the output)")
     add("--time", help="the column of times (default: the one of dates)")
     add("--target", action="append", default=[], help="may repeat (default: all numeric columns)")
     add("--horizon", type=int, default=24, help="steps to forecast (default: 24)")

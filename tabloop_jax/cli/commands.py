@@ -1,5 +1,6 @@
 """What each subcommand does. Heavy imports wait until the arguments are known to be usable."""
 
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tabloop_jax.config import REGRESSION, FitConfig
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import is_our_figure, local_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,8 +40,7 @@ def evaluate(args: Namespace) -> None:
     if args.folds < 2:
         raise TabLoopError(f"--folds must be at least 2, not {args.folds}")
     x, y, _, task = _read_training(args.data, args)
-    config = load_weights(args.checkpoint, task=task).config
-    usual = 1 if config.untied else 2 * config.loops
+    usual = load_weights(args.checkpoint, task=task).config.scored_loops
     loops = usual if args.max_loops is None else args.max_loops
     table = cross_validate(_estimator(args, task), x, y, args.folds, loops)
     classes = f", {y.nunique()} classes" * (task != REGRESSION)
@@ -72,6 +73,8 @@ def forecast(args: Namespace) -> None:
         raise TabLoopError(f"--plot must be a .png other than --output, unlike {plot}")
     for path in (args.output, plot):
         _check_output(path, args.data)
+    if not args.plot and plot.exists() and not is_our_figure(plot):
+        raise TabLoopError(f"the plot would replace {plot}: name it, or another file, with --plot")
     table, time = read_series(args.data, args.time, args.target, args.decimal)
     print(f"time: {time!r}" if time else "no column of dates, so the rows are taken in order")
     use_compile_cache()
@@ -159,6 +162,9 @@ def _check_model_output(output: Path, *inputs: Path | str | None) -> None:
 def _check_output(output: Path, *inputs: Path | str | None) -> None:
     if output.exists() and not output.is_file():
         raise TabLoopError(f"the output {output} is a folder or a device; name a file")
-    for source in (Path(path) for path in inputs if path):
+    folder = next(parent for parent in output.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise TabLoopError(f"cannot write {output}: {folder} is not a folder that you may write in")
+    for source in (local_path(path) for path in inputs if path and "://" not in str(path)):
         if output.exists() and source.exists() and output.samefile(source):
             raise TabLoopError(f"the output {output} is also an input; choose another name")

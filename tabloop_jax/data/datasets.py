@@ -11,6 +11,7 @@ from sklearn import datasets
 from tabloop_jax.data import targets
 from tabloop_jax.data.table_files import is_table_file, read_labelled
 from tabloop_jax.errors import TabLoopError
+from tabloop_jax.files import local_path
 
 BUNDLED = ("iris", "wine", "breast_cancer", "digits", "diabetes")  # They come with scikit-learn.
 TARGET = "target"
@@ -29,7 +30,7 @@ def find_datasets(source: str) -> list[str | Path]:
     """The CSV and Parquet files of a folder, or comma-separated names out of BUNDLED."""
     if set(names := source.split(",")) <= set(BUNDLED):
         return list(names)
-    files = list(filter(is_table_file, sorted(Path(source).glob("*"))))
+    files = list(filter(is_table_file, sorted(local_path(source).glob("*"))))
     if not files:
         raise TabLoopError(
             f"{source!r} is neither a folder with CSV or Parquet files, nor names out of "

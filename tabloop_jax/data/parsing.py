@@ -22,6 +22,13 @@ _DATE_SHAPE = re.compile(
     r"|\d\d?[ -][a-z]{3,9}[ -]\d\d(\d\d)?|[a-z]{3,9} \d\d?,? \d{4})([ T].*)?",
     re.IGNORECASE,
 )
+_MONTH_SHAPE = re.compile(
+    r"\d{4}[-/]\d\d|\d\d?[-/]\d{4}"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[ -]\d\d(\d\d)?",
+    re.IGNORECASE,
+)
+# "Jan-20" is not among them: it could be a day.
+_MONTHS = ("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%b %Y", "%B %Y", "%b-%Y", "%B-%Y")
 _SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%m-%d-%y", "%d-%m-%y", "%d-%b-%y", "%d %b %y")
 
 
@@ -57,7 +64,12 @@ def parse_dates(text: pd.Series, spelling: str) -> Values:
 
 def looks_like_date(text: str) -> bool:
     """A date in any usual spelling, or a month such as 2024-03."""
-    return bool(_DATE_SHAPE.fullmatch(text) or re.fullmatch(r"\d{4}-\d\d", text))
+    return bool(_DATE_SHAPE.fullmatch(text) or _MONTH_SHAPE.fullmatch(text))
+
+
+def month_spelling(text: pd.Series) -> str | None:
+    """The `strptime` format that reads every value as a month, if there is one."""
+    return next((s for s in _MONTHS if not np.isnan(parse_dates(text, s)).any()), None)
 
 
 def date_spelling(text: pd.Series, name: object, preferred: str = ISO) -> str | None:

@@ -11,7 +11,7 @@ import duckdb
 import pandas as pd
 
 from tabloop_jax.config import CLASSIFICATION, REGRESSION
-from tabloop_jax.data import series, targets
+from tabloop_jax.data import parsing, series, targets
 from tabloop_jax.data.spreadsheet import Spelling, respell
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.files import replacing
@@ -30,7 +30,7 @@ def is_table_file(path: Path) -> bool:
 
 class Labelled(NamedTuple):
     x: pd.DataFrame
-    y: pd.Series  # Classes from a CSV file are text, as they were spelled.
+    y: pd.Series  # Classes that are fractions, or from a CSV file, are text.
     spelling: Spelling
     task: str
 
@@ -58,6 +58,8 @@ def read_labelled(
             return Labelled(
                 x, pd.Series(targets.as_numbers(plain), name=name), spelling, REGRESSION
             )
+    if pd.api.types.is_float_dtype(labels) and (labels % 1).any():
+        labels = labels.astype(str)  # A classifier takes fractions for a measurement.
     return Labelled(x, labels, spelling, CLASSIFICATION)
 
 
@@ -67,6 +69,8 @@ def read_series(
     """These columns, or all, beside the times as they were spelled; and the times' name, if any."""
     table, separator = _read(path, [*wanted, *filter(None, [time])], keep_index=True)
     name: Any = _find(table, [time], path)[0] if time else series.time_column(table)
+    if not (wanted or time or is_parquet(path)) and _is_a_row_of_values(table.columns, name):
+        raise TabLoopError(f"{path} starts with {_few(table.columns)}: add a row of column names")
     if name is None and (holes := table.index.diff() > 1).any():
         raise TabLoopError(
             f"{path} has an empty row after data row {holes.argmax()}, and no times to tell "
@@ -75,6 +79,13 @@ def read_series(
     times, rest = (None, table) if name is None else (table[name], table.drop(columns=name))
     rest = rest[_find(rest, wanted, path)] if wanted else rest
     return pd.concat([times, _respell(rest, path, separator, decimal, None)[0]], axis=1), name
+
+
+def _is_a_row_of_values(header: pd.Index, time: Any) -> bool:
+    """Numbers that count from zero are names: pandas writes them for columns without any."""
+    numbers = parsing.parse_numbers(parsing.as_text(header.to_series()))
+    are_values = pd.notna(numbers).all() and list(numbers) != list(range(len(header)))
+    return are_values or parsing.looks_like_date(str(time))
 
 
 def has_column(path: Path, name: str) -> bool:
@@ -130,21 +141,27 @@ def _few(names: Collection[str]) -> str:
 def _read(
     path: Path, expected: Collection[str], keep_index: bool = False
 ) -> tuple[pd.DataFrame, str]:
-    """The table, and its separator if it is CSV. `keep_index` keeps a saved index of dates as a
-    column, and leaves a hole in the row numbers for each empty row.
+    """The table, and its separator if it is CSV. `keep_index` keeps a saved index of dates, or
+    with a name, as a column, and leaves a hole in the row numbers for each empty row.
     """
     if not path.is_file():
         raise TabLoopError(f"there is no file {path}")
     try:
         if is_parquet(path):
             table = pd.read_parquet(path)
-            is_kept = keep_index and isinstance(table.index, pd.DatetimeIndex | pd.PeriodIndex)
+            is_kept = keep_index and _holds_data(table.index, table.columns)
             return table.reset_index(drop=not is_kept).rename(columns=str), ""
         cells, separator = _read_cells(path)
     except (duckdb.Error, ValueError, OSError) as error:
         cause = " ".join(str(error).split("\n\n")[0].split())[:300]
         raise TabLoopError(f"cannot read {path} as Parquet or as UTF-8 CSV: {cause}") from error
     return _below_header(cells, expected, path, keep_index), separator
+
+
+def _holds_data(index: pd.Index, columns: pd.Index) -> bool:
+    if any(index.names):
+        return not columns.isin(index.names).any()
+    return series.time_column(index.to_frame()) is not None
 
 
 def _read_cells(path: Path) -> tuple[pd.DataFrame, str]:

@@ -24,7 +24,9 @@ def guess_task(y: pd.Series) -> str:
     text = pd.Series(counts.index, dtype="string")
     numbers = parsing.parse_numbers(text)
     is_number = np.isfinite(numbers)
-    if len(text) < 3 or is_number.mean() < parsing.MOSTLY or text.str.fullmatch(r"0\d+").any():
+    # Values that seldom repeat are no classes, even with many such as "<5" among them.
+    needed = 0.5 if len(text) > len(y) / 2 else parsing.MOSTLY
+    if len(text) < 3 or is_number.mean() < needed or text.str.fullmatch(r"0\d+").any():
         return CLASSIFICATION
     values = np.unique(numbers[is_number])
     few = MAX_CLASSES if (values % 1).any() else _FEW_WHOLE_NUMBERS

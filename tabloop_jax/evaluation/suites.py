@@ -14,6 +14,7 @@ from tabloop_jax.data import datasets, talent
 from tabloop_jax.data.targets import guess_task
 from tabloop_jax.errors import TabLoopError
 from tabloop_jax.evaluation import scores
+from tabloop_jax.files import local_path
 from tabloop_jax.tables import HostTable, Rows, task_of
 
 TABARENA_SUITE = 457
@@ -45,7 +46,7 @@ def named(
     if not data:
         raise TabLoopError(f"--suite={suite} needs --data=FOLDER")
     if suite == "talent":
-        return talent_folder(Path(data), task)
+        return talent_folder(local_path(data), task)
     return folder(data, folds, max_train, max_test, task)
 
 

@@ -47,7 +47,7 @@ def baseline(name: str) -> Method:
 def checkpoint(name: str, estimator: TabLoopEstimator, loops: int | None = None) -> Method:
     """Every loop count up to `loops`, by default twice the model's depth, from one pass."""
     weights = load_weights(estimator.get_params()["checkpoint"], task=estimator.task)
-    most = 1 if weights.config.untied else loops or 2 * weights.config.loops
+    most = 1 if weights.config.untied else loops or weights.config.scored_loops
     settings = {**estimator.get_params(), "checkpoint": dataclasses.asdict(weights.config)}
 
     def run(x: pd.DataFrame, labels: Rows, train: Rows, test: Rows) -> list[Record]:

@@ -1,6 +1,7 @@
 """The forecaster that users call."""
 
 import numbers
+import warnings
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -17,10 +18,11 @@ from tabloop_jax.config import FROM_SCRATCH, ModelConfig
 from tabloop_jax.data.columns import as_frame
 from tabloop_jax.data.series import regular
 from tabloop_jax.errors import TabLoopError
-from tabloop_jax.files import save_figure
+from tabloop_jax.files import locate, save_figure
 from tabloop_jax.forecast import baselines
 from tabloop_jax.forecast.network import PATCH, PatchNetwork
 from tabloop_jax.forecast.windows import Series, errors, predictor
+from tabloop_jax.train.fitting import UNTRAINED
 
 BLOCKS = ModelConfig(
     cell_width=16, cls_tokens=2, icl_blocks=2, icl_heads=2, injection="none", zero_init=False
@@ -87,7 +89,10 @@ class TabLoopForecaster(BaseEstimator):
         network = PatchNetwork(config, lookback, self.horizon)
         seed = check_random_state(self.random_state).randint(2**31)
         settings = replace(FROM_SCRATCH, steps=self.steps, learning_rate=3e-3, query_rows=64)
-        predict = predictor(network, series.fit(network, n, settings, seed, self.progress).params)
+        fitted = series.fit(network, n, settings, seed, self.progress)
+        if not fitted.best_step and fitted.losses[0]:
+            warnings.warn(UNTRAINED, stacklevel=2)
+        predict = predictor(network, fitted.params)
 
         models = {"network": predict} | {k: fit(series) for k, fit in baselines.MODELS.items()}
         held_out, channels = series.between(train_end, n), np.arange(history.shape[1])
@@ -112,4 +117,4 @@ class TabLoopForecaster(BaseEstimator):
             axes.plot(future[name], ".-", markersize=3, label="forecast")
             axes.set_title(str(name), loc="left", parse_math=False)
         panels[0].legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
-        save_figure(figure, Path(path))
+        save_figure(figure, locate(path))

@@ -73,8 +73,9 @@ class PatchNetwork:
         """Each window is standardised by its own past."""
         mean = jnp.nan_to_num(jnp.nanmean(past, axis=1, keepdims=True))
         centred = jnp.nan_to_num(past - mean)
-        scale = jnp.sqrt(jnp.mean(centred**2, axis=1, keepdims=True) + 1e-10)
-        patches, n = (centred / scale)[:, self.starts[:, None] + np.arange(PATCH)], len(self.starts)
+        scale = jnp.sqrt(jnp.mean(centred**2, axis=1, keepdims=True))  # A flat past stays flat.
+        z, n = centred / jnp.maximum(scale, 1e-5), len(self.starts)
+        patches = z[:, self.starts[:, None] + np.arange(PATCH)]
         x0 = apply(self.ends, params["ends"], patches, method="embed")
         blocks = TabLoop(self.config, max_context=n, min_context=n)
         state = blocks.in_context(params, x0, jnp.full(len(past), n), group=self.ends.queries)

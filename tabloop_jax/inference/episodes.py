@@ -84,7 +84,9 @@ class Episodes:
     ) -> None:
         self.views, self.train, self.config = views, train, config
         self.columns = max(columns, len(members[0].order))
-        self.parts = [part for member in members for part in _parts(member, y)]
+        # The first few validate. Neighbours have like views, so every third member comes first.
+        in_turn = [member for start in range(3) for member in members[start::3]]
+        self.parts = [part for member in in_turn for part in _parts(member, y)]
         self.most_rows = most = max(64, _MOST_CELLS // self.columns)
         sizes = [min(most, int(part.is_used[train].sum())) for part in self.parts]
         self.queries = min(config.query_rows, max(1, max(sizes) // 5))

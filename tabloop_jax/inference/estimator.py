@@ -200,6 +200,7 @@ class TabLoopEstimator(BaseEstimator, abc.ABC):
         self, z: Matrix, labels: np.ndarray, members: list[Member], rng: np.random.RandomState
     ) -> None:
         from tabloop_jax.inference.episodes import Episodes, hold_out  # Grain is slow to import.
+        from tabloop_jax.train.fitting import UNTRAINED
 
         if len(z) < _LEAST_TUNING_ROWS:
             raise TabLoopError(f"fine-tuning needs {_LEAST_TUNING_ROWS} rows, not {len(z)}")
@@ -220,6 +221,8 @@ class TabLoopEstimator(BaseEstimator, abc.ABC):
         if tuned.best_step:
             origin = {"finetuned_steps": tuned.best_step, "base": origin}
             self.weights_ = Weights(config, tuned.params, origin)
+        elif isinstance(self.checkpoint, ModelConfig):
+            warnings.warn(UNTRAINED, stacklevel=4)
 
     def _dtype(self, rows: int) -> str:
         if self.precision != "auto":

@@ -49,7 +49,7 @@ def draw_members(
         pair, power = divmod(i, 2)
         order = symbols[(rows[pair % columns] + positions) % columns]
         shift = (pair + pair // math.lcm(columns, classes)) % classes
-        # Among eight members, each view meets both signs of a target, or both of two labels.
+        # With eight members and three columns or more, each view meets both signs of a target.
         view = View(bool(power), decorrelate and pair % 4 in (1, 2))
         members.append(Member(order, (np.arange(classes) - shift) % classes, view))
     while uses_subsets(count, classes):

@@ -31,7 +31,8 @@ class TargetCodes(NamedTuple):
         for fold in np.array_split(shuffled, min(_FOLDS, len(y))):
             rest = np.delete(level, fold), np.delete(score, fold)
             held_out[fold] = _level_means(*rest, len(levels))[level[fold]]
-        scale = held_out.std() + 1e-9
+        # If no level repeats, the context's values are all zero, and so must the queries' be.
+        scale = held_out.std() + 1e-9 if held_out.any() else np.inf
         return cls(levels, _level_means(level, score, len(levels)) / scale), held_out / scale
 
     def __call__(self, column: Column) -> Column:

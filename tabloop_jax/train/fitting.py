@@ -21,6 +21,7 @@ from tabloop_jax.model import Params
 Loss = Callable[[Params, Any], Float[Array, ""]]
 
 _WARMUP_SHARE = 0.1
+UNTRAINED = "no training step helped on the held-out part, so the weights are still random"
 _LEAST_GAIN = 1e-3  # As a share of the best validation loss so far.
 _DIRECTION = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
 

@@ -124,6 +124,26 @@ def test_an_input_is_never_overwritten(tmp_path, capsys):
     )
 
 
+def test_a_tilde_is_the_same_folder_for_saving_loading_and_guarding(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    load_weights().save("~/m.safetensors")
+    before = (path := tmp_path / "m.safetensors").read_bytes()
+    words = ["export", "--half", "--checkpoint=~/m.safetensors"]
+    assert cli.main([*words, f"--output={path}"])
+    assert "also an input" in capsys.readouterr().err and path.read_bytes() == before
+    assert cli.main([*words, f"--output={path}/below.safetensors"])
+    assert "not a folder" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"end it in \.safetensors"):
+        load_weights().save("~/m.pt")
+
+
+def test_a_few_fractions_in_parquet_are_classes(tmp_path):
+    pd.DataFrame({"x": 1, "y": [0.5, 1, 1, 1.5] * 5}).to_parquet(data := tmp_path / "t.parquet")
+    words = [f"--train={data}", f"--test={data}", "--target=y", f"--output={tmp_path / 'o.csv'}"]
+    assert not cli.main(["predict", *words])
+    assert list(pd.read_csv(tmp_path / "o.csv").iloc[0]) == [1, 0.25, 0.5, 0.25]
+
+
 def test_evaluate(tmp_path, capsys):
     (tmp_path / "table.csv").write_text(plain(TABLE), "utf-8")
     assert not cli.main(
@@ -180,6 +200,7 @@ def test_a_numeric_target(tmp_path, capsys, style):
         (list(range(18, 80)) * 9, "regression"),
         ([i / 2 for i in range(12)] * 9, "regression"),
         (["NA", "unknown", *range(5, 90)], "regression"),
+        ([*(f"<{i}" for i in range(20)), *range(20, 90)], "regression"),
     ],
 )
 def test_the_task_is_judged_from_the_values(values, task):

@@ -36,6 +36,12 @@ def test_target_codes_show_no_row_its_own_label():
     assert list(codes(np.array([-1.0, 0.5, 1e9]))) == [0, 0, 0]
 
 
+def test_levels_that_never_repeat_have_no_codes():
+    level = np.arange(50.0)
+    codes, held_out = TargetCodes.fit(level, np.sin(level), np.arange(50))
+    assert not held_out.any() and not codes(level).any()
+
+
 def test_a_category_of_many_levels_is_learnt():
     rng = np.random.default_rng(0)
     level = rng.integers(20, size=120)
