@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.datasets import make_friedman1
 from sklearn.utils.estimator_checks import check_estimator
 
 from tabloop_jax import TabLoopClassifier, TabLoopError, TabLoopRegressor, weights
@@ -100,3 +101,14 @@ def test_it_finds_the_difference_of_two_columns_that_nearly_agree():
     x = 10 * rng.normal(size=(120, 1)) + rng.normal(size=(120, 4))
     y = x[:, 0] - x[:, 1]
     assert TabLoopRegressor().fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.6
+
+
+@pytest.mark.parametrize("rows", [30, 120])
+def test_the_bundled_intervals_hold_on_short_tables(rows):
+    def coverage(seed):
+        x, y = make_friedman1(rows + 100, n_features=6, noise=2, random_state=seed)
+        model = TabLoopRegressor(n_estimators=2).fit(x[:rows], y[:rows])
+        low, high = model.predict_quantiles(x[rows:], [0.1, 0.9]).T
+        return np.mean((low <= y[rows:]) & (y[rows:] <= high))
+
+    assert 0.72 < np.mean([coverage(seed) for seed in range(8)]) < 0.88
