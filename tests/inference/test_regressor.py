@@ -107,8 +107,9 @@ def test_it_finds_the_difference_of_two_columns_that_nearly_agree():
 def test_the_bundled_intervals_hold_on_short_tables(rows):
     def coverage(seed):
         x, y = make_friedman1(rows + 100, n_features=6, noise=2, random_state=seed)
-        model = TabLoopRegressor(n_estimators=2).fit(x[:rows], y[:rows])
+        model = TabLoopRegressor().fit(x[:rows], y[:rows])
         low, high = model.predict_quantiles(x[rows:], [0.1, 0.9]).T
         return np.mean((low <= y[rows:]) & (y[rows:] <= high))
 
-    assert 0.72 < np.mean([coverage(seed) for seed in range(8)]) < 0.88
+    # One short table's coverage varies by 0.1, so the mean needs many.
+    assert 0.72 < np.mean([coverage(seed) for seed in range(32)]) < 0.88

@@ -36,7 +36,7 @@ def test_chunks_match_unmasked_attention(budget):
     qkv, n_keys = inputs(4, 131, 11, 4), np.array([11, 1, 6, 9], np.int32)
     chunked = functools.partial(attention.chunked_attention, budget=budget)
     assert_trees_close(
-        with_gradients(chunked, qkv, n_keys), with_gradients(sliced, qkv, n_keys), 1e-4
+        with_gradients(chunked, qkv, n_keys), with_gradients(sliced, qkv, n_keys), 1e-4, 1e-5
     )
 
 

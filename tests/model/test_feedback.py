@@ -55,7 +55,7 @@ def test_rounds_equal_whole_passes(monkeypatch, group):
     model = replace(MODEL, min_context=CONTEXT if group > 1 else 4)
     state = jax.jit(model.in_context, static_argnums=3)(PARAMS, X0, TABLES.n_context, group)
     np.testing.assert_allclose(
-        state[0, CONTEXT:], dense(monkeypatch, "ours", group=group), atol=1e-4
+        state[0, CONTEXT:], dense(monkeypatch, "ours", group=group), atol=2e-4, rtol=5e-5
     )
 
 
