@@ -10,7 +10,6 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,7 +17,6 @@ from jax.experimental import multihost_utils
 
 from tabloop_jax.errors import TabLoopError
 
-T = TypeVar("T")
 _REMEDIES = {
     "tpu": 'Install ".[tpu]", and end any other process that holds the chips',
     "gpu": 'Install ".[cuda]", and check the driver and CUDA_VISIBLE_DEVICES',
@@ -76,7 +74,7 @@ def anyone(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
-def from_leader(work: Callable[[], T]) -> T:
+def from_leader[T](work: Callable[[], T]) -> T:
     """The leader alone does `work`. The others wait for it, and get its result."""
     if jax.process_count() == 1:
         return work()

@@ -7,7 +7,7 @@ import numbers
 import typing
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tabloop_jax.errors import TabLoopError
 
@@ -295,10 +295,8 @@ class FitConfig(_Validated):
 
 FROM_SCRATCH = FitConfig(steps=1000, learning_rate=1e-3, validate_every=25, patience=8)
 
-Config = TypeVar("Config")
 
-
-def from_dict(cls: type[Config], values: Mapping[str, Any], prefix: str = "") -> Config:
+def from_dict[Config](cls: type[Config], values: Mapping[str, Any], prefix: str = "") -> Config:
     """Builds a config from nested dictionaries. Errors give the key's dotted name."""
     types = typing.get_type_hints(cls)
     if unknown := sorted(values.keys() - types.keys()):

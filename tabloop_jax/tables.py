@@ -95,7 +95,7 @@ def abstract_tables(count: int, rows: int, columns: int, task: str = CLASSIFICAT
 def stack(tables: Sequence[HostTable], rows: int, columns: int) -> Tables:
     """Pads tables to one shape. The arrays stay on the host until a jitted call takes them."""
     x = np.zeros((len(tables), rows, columns), np.float32)
-    y = np.zeros((len(tables), rows), LABEL_DTYPES[task_of(tables[0].y)])
+    y: np.ndarray = np.zeros((len(tables), rows), LABEL_DTYPES[task_of(tables[0].y)])
     for i, table in enumerate(tables):
         x[i, : len(table.x), : table.x.shape[1]] = table.x
         y[i, : len(table.y)] = table.y

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Copies this working tree to every worker and installs it there under Python 3.12.
+# Copies this working tree to every worker and installs it there under Python 3.14.
 # Run it again to ship your changes.
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR

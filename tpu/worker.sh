@@ -21,7 +21,7 @@ do_install() {
   tar -xzf "$HOME/tabloop-source.tar.gz"
   local uv=$base/uv/bin/uv
   [[ -x $uv ]] || python3 -m pip install --quiet --upgrade --target "$base/uv" uv
-  "$uv" venv --quiet --allow-existing --managed-python --python 3.12 "$base/venv"
+  "$uv" venv --quiet --allow-existing --managed-python --python 3.14 "$base/venv"
   "$uv" pip install --quiet --python "$base/venv/bin/python" --editable '.[tpu]'
   touch "$base/installed"
   echo "$HOSTNAME: installed"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import grain
 import pandas as pd
@@ -15,8 +15,6 @@ from tabloop_jax.files import local_path
 
 BUNDLED = ("iris", "wine", "breast_cancer", "digits", "diabetes")  # They come with scikit-learn.
 TARGET = "target"
-Source = TypeVar("Source")
-Loaded = TypeVar("Loaded")
 
 
 class Dataset(NamedTuple):
@@ -48,7 +46,7 @@ def load_dataset(source: str | Path, task: str | None) -> Dataset:
     return Dataset(source, x, y, task or targets.guess_task(y))
 
 
-def read_ahead(
+def read_ahead[Source, Loaded](
     sources: Sequence[Source], load: Callable[[Source], Loaded]
 ) -> Iterable[Loaded | Exception]:
     """Loads the next dataset while one is in use. One that cannot be read arrives as its error."""

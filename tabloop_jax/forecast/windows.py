@@ -70,7 +70,7 @@ class Series:
         count = min(origins, max(_LEAST_ORIGINS, most // channels))
         now = np.linspace(start, end - self.horizon, count).round().astype(int)
         windows = self.windows(now.repeat(channels), np.tile(np.arange(channels), count))
-        if np.isnan(windows.future).all():
+        if np.isnan(np.asarray(windows.future)).all():
             raise TabLoopError(f"the series has no values to score on from step {start} to {end}")
         return windows
 
@@ -103,5 +103,6 @@ def predictor(network: PatchNetwork, params: Params) -> Predict:
 
 def errors(predict: Predict, windows: Windows) -> dict[str, float]:
     """In standardised units, over the values that are known."""
-    error = (predict(np.asarray(windows.past)) - windows.future)[~np.isnan(windows.future)]
+    past, future = np.asarray(windows.past), np.asarray(windows.future)
+    error = (predict(past) - future)[~np.isnan(future)]
     return {"mse": float(np.mean(error**2)), "mae": float(np.mean(np.abs(error)))}

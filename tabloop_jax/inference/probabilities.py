@@ -67,6 +67,6 @@ class ClassEnsemble(Ensemble):
                     logits = choice.outputs(states)[:, :n, : len(node)] / self.temperature
                     spread = np.repeat(special.log_softmax(logits, -1), list(map(len, node)), -1)
                     result[:, :, loops.index(loop)][..., np.concatenate(node)] += spread
-        result = result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(FLOOR))
-        pairs = zip(result, team.encoder.members, strict=True)
+        floored = result if self.classes <= MAX_CLASSES else np.logaddexp(result, np.log(FLOOR))
+        pairs = zip(floored, team.encoder.members, strict=True)
         return np.array([shown[..., m.labels] for shown, m in pairs], float).sum(axis=0)

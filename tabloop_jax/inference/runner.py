@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from tabloop_jax.model import TabLoop
 from tabloop_jax.tables import LABEL_DTYPES
 from tabloop_jax.weights import Weights
 
-Result = TypeVar("Result")
 _worker = threading.local()
 
 
@@ -59,7 +58,9 @@ class Runner:
         return (np if self.budget.on_host else jnp).concatenate(parts, axis)
 
 
-def in_threads(job: Callable[[Any], Result], items: Sequence[Any], count: int) -> Iterator[Result]:
+def in_threads[Result](
+    job: Callable[[Any], Result], items: Sequence[Any], count: int
+) -> Iterator[Result]:
     """`map`, in order. After an error or Ctrl-C, each thread stops at its next program."""
     # glibc returns freed memory to the system, to be faulted in again by the next program, until it
     # has seen a block this large freed. This one is never touched, so it costs nothing.

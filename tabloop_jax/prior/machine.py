@@ -8,13 +8,12 @@ batched, and nested `switch`es skip their other branches, which suits a CPU.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-State = TypeVar("State")
 UNUSED = 2**30  # The spare places of a batch hold lane numbers from here up.
 
 
@@ -69,7 +68,7 @@ def put(
     return jax.lax.scatter(array, index, values, numbers, unique_indices=True, mode="drop")
 
 
-def run_tasks(
+def run_tasks[State](
     tasks: Sequence[Task], waiting: Callable[[State], Int[Array, " lanes"]], state: State
 ) -> State:
     """Runs until no lane waits. `waiting` gives each lane's task, or `len(tasks)` if it is done.

@@ -179,7 +179,7 @@ def test_install_ships_the_working_tree(cloud):
         assert shipped == {"tracked", "-new file", ".gitignore", "tpu"}
         assert cloud.read(f"{worker}/tabloop/source/tracked") == "edited"
         venv, install = cloud.read(f"{worker}/uv.calls").splitlines()
-        assert "--python 3.12" in venv and install.endswith(".[tpu]")
+        assert "--python 3.14" in venv and install.endswith(".[tpu]")
 
 
 def test_launch_logs_and_stop(cloud):

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from bencheval.evaluator import BenchmarkEvaluator
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -42,16 +41,14 @@ def test_two_methods_differ_by_their_log_odds(share):
 
 
 def test_elo_matches_tabarenas_evaluator():
-    ours = comparison.summary(scores())
-    table = tidy(comparison.errors(scores())).assign(time_train_s=1.0, time_infer_s=1.0)
-    settings = {"calibration_framework": "forest", "calibration_elo": 1000, "BOOTSTRAP_ROUNDS": 200}
-    evaluator = BenchmarkEvaluator(
-        task_col="dataset", seed_column="fold", columns_to_agg_extra=None
-    )
-    theirs = evaluator.leaderboard(table, elo_kwargs=settings).loc[ours.index]
-    np.testing.assert_allclose(ours["elo"], theirs["elo"], atol=1)
-    widths = (ours["elo_high"] - ours["elo_low"], theirs["elo+"] + theirs["elo-"])
-    np.testing.assert_allclose(*widths, rtol=0.25)
+    """Recorded from bencheval 0.1.0, which needs Python 3.13 or older.
+
+    Its `BenchmarkEvaluator.leaderboard` got `tidy(comparison.errors(scores()))`, with 200 bootstrap
+    rounds and the forest at 1,000.
+    """
+    ours = comparison.summary(scores()).loc[["a", "b", "forest"]]
+    np.testing.assert_allclose(ours["elo"], [1157.6, 1045.7, 1000], atol=0.1)
+    np.testing.assert_allclose(ours["elo_high"] - ours["elo_low"], [145.7, 189, 127.5], rtol=0.25)
 
 
 def test_pairs_are_over_datasets():
