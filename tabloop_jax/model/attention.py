@@ -115,6 +115,14 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=exactness, preferred_element_type=jnp.float32)
 
 
+def _by_query(subscripts: str, a: Float[Array, "N Q _"], b: Array) -> Float[Array, "N Q _"]:
+    """`_einsum`. On a CPU, XLA's product of one row is twice as slow as an unfused one of two."""
+    if a.shape[1] > 1 or _target_platform() != "cpu":
+        return _einsum(subscripts, a, b)
+    apart = jax.lax.optimization_barrier
+    return apart(_einsum(subscripts, apart(jnp.pad(a, ((0, 0), (0, 1), (0, 0)))), b))[:, :1]
+
+
 def plain_attention(
     q: Float[Array, "N Q E"],
     k: Float[Array, "N K E"],
@@ -126,10 +134,10 @@ def plain_attention(
     The softmax's division comes after the product with the values, where the array is smaller.
     Backprop then keeps one matrix of scores, and passes over it once.
     """
-    scores = _einsum("nqe,nke->nqk", q, k)
+    scores = _by_query("nqe,nke->nqk", q, k)
     scores = scores if mask is None else scores + mask[:, None]
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True))
-    mixed = _einsum("nqk,nke->nqe", weights.astype(v.dtype), v)
+    mixed = _by_query("nqk,nke->nqe", weights.astype(v.dtype), v)
     return (mixed / weights.sum(axis=-1, keepdims=True)).astype(q.dtype)
 
 

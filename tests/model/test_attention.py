@@ -31,9 +31,9 @@ def with_gradients(function, qkv, n_keys):
     return jax.jit(run)(*qkv)
 
 
-@pytest.mark.parametrize("budget", [10**6, 3400, 70])
-def test_chunks_match_unmasked_attention(budget):
-    qkv, n_keys = inputs(4, 131, 11, 4), np.array([11, 1, 6, 9], np.int32)
+@pytest.mark.parametrize(("queries", "budget"), [(131, 10**6), (131, 3400), (131, 70), (1, 22)])
+def test_chunks_match_unmasked_attention(queries, budget):
+    qkv, n_keys = inputs(4, queries, 11, 4), np.array([11, 1, 6, 9], np.int32)
     chunked = functools.partial(attention.chunked_attention, budget=budget)
     assert_trees_close(
         with_gradients(chunked, qkv, n_keys), with_gradients(sliced, qkv, n_keys), 1e-4, 1e-5
