@@ -83,7 +83,7 @@ def trees(draws: Draws, x: Signal, rows: Axis, inputs: Axis, outputs: Axis, tile
         index = i * tile + jnp.arange(tile)
         answers = take(x, channels[index].T) > thresholds[index].T[..., None]
         bits = [jnp.where(answer, 2.0**level, 0) for level, answer in enumerate(answers)]
-        leaves = materialise(functools.reduce(jnp.add, bits), rows).astype(jnp.int32)
+        leaves = materialise(functools.reduce(jnp.add, bits)).astype(jnp.int32)
         deep, shallow = (functools.partial(leaf_values, index, n) for n in (MAX_DEPTH, 4))
         values = jax.lax.cond(depth > 4, deep, shallow)
         return total + sum(take(values, leaf * tile + j) for j, leaf in enumerate(leaves))

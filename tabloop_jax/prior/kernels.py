@@ -6,20 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from tabloop_jax.prior.padded import Axis
-
 
 def take(x: Array, index: Int[Array, "..."]) -> Array:
     """`x[index]` for valid indices. Without the test for negative ones, a CPU copies whole rows."""
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def materialise(x: Array, axis: Axis) -> Array:
-    """`x` itself, stored before use. XLA's CPU backend would recompute it for each read.
-
-    The condition always holds. `optimization_barrier` is the plain way, but jax 0.10 ignores it.
-    """
-    return jax.lax.cond(axis.size > 0, lambda: x, lambda: jnp.zeros_like(x))
+def materialise(x: Array) -> Array:
+    """`x` itself, stored before use. XLA's CPU backend would recompute it for each read."""
+    return jax.lax.optimization_barrier(x)
 
 
 def first_minimum(x: Array, axis: int) -> Int[Array, "..."]:

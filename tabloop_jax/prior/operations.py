@@ -75,7 +75,7 @@ def _concatenate(f: Frame) -> list[Write]:
     ends, position = jnp.cumsum(widths), jnp.arange(f.outputs.padded)
     parent = jnp.sum(ends[:-1] <= position[:, None], axis=1)
     channel = layout.start[parent] + position - (ends - widths)[parent]
-    return f.store(materialise(f.gather(channel) * layout.gain[parent, None], f.rows))
+    return f.store(materialise(f.gather(channel) * layout.gain[parent, None]))
 
 
 def _merge(f: Frame) -> list[Write]:
